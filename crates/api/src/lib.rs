@@ -1,0 +1,1 @@
+//! A node's client for the Kubernetes API.

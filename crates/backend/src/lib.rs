@@ -1,0 +1,1 @@
+//! What a ferrolet node asks of whatever runs its pods.

@@ -1,0 +1,1 @@
+//! The kubelet's flags and configuration files.

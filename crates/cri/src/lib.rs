@@ -1,0 +1,1 @@
+//! The backend for container runtimes that speak CRI.

@@ -1,0 +1,2 @@
+//! A Kubernetes node agent.
+fn main() {}

@@ -1,0 +1,1 @@
+//! Kubernetes' text formats: quantities, durations, image references and documents.

@@ -1,0 +1,1 @@
+//! The backend that hands whole pods to interLink.

@@ -1,0 +1,1 @@
+//! What only a real Linux host has: cgroups, mounts and machine readings.

@@ -1,0 +1,1 @@
+//! Static pods from manifest files and URLs.

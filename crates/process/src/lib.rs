@@ -1,0 +1,1 @@
+//! The backend that runs each container as a host process.

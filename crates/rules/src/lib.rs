@@ -1,0 +1,1 @@
+//! Pod semantics as pure functions.

@@ -1,0 +1,1 @@
+//! A pod's files on the node: volumes and container logs.

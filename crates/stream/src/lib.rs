@@ -1,0 +1,1 @@
+//! Kubernetes' exec, attach and port-forward protocols over SPDY and WebSocket.

@@ -1,0 +1,1 @@
+//! A private one-node cluster for tests, benchmarks and the demo.

@@ -1,0 +1,2 @@
+//! The project's demo, tests and benchmark.
+fn main() {}
