@@ -7,6 +7,7 @@ mod duration;
 mod go;
 mod image;
 pub mod names;
+pub mod prometheus;
 mod quantity;
 
 pub use duration::{DurationError, GoDuration};
