@@ -1,0 +1,53 @@
+//! containerd and the pod network.
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::images::PAUSE;
+use crate::{CNI_CONFIG, CONTAINERD, Cluster};
+
+pub(crate) fn start(cluster: &Cluster) -> Result<()> {
+    let addresses =
+        json!({"type": "host-local", "ranges": [[{"subnet": "10.244.0.0/20"}]], "routes": [{"dst": "0.0.0.0/0"}]});
+    let network = json!({
+        "cniVersion": "0.4.0",
+        "name": "testbed",
+        "plugins": [
+            {"type": "bridge", "bridge": "cni0", "isGateway": true, "ipam": addresses},
+            {"type": "portmap", "capabilities": {"portMappings": true}},
+        ],
+    });
+    cluster.write(CNI_CONFIG, network.to_string())?;
+
+    let config = format!(
+        r#"version = 2
+
+[plugins."io.containerd.grpc.v1.cri"]
+  sandbox_image = "{PAUSE}"
+  # Without CAP_SYS_RESOURCE, as in many containers and build machines, a process may not lower its OOM score.
+  restrict_oom_score_adj = true
+  disable_hugetlb_controller = true
+  # A loaded profile would stay in the host's kernel.
+  disable_apparmor = true
+
+[plugins."io.containerd.grpc.v1.cri".cni]
+  bin_dir = "/opt/cni/bin"
+"#
+    );
+    cluster.write("/etc/containerd/config.toml", config)?;
+    cluster.service(CONTAINERD).launch(["containerd"])?;
+    cluster.wait_for_containerd()
+}
+
+impl Cluster {
+    /// Waits until containerd answers.
+    pub fn wait_for_containerd(&self) -> Result<()> {
+        let listening = || self.path("/run/containerd/containerd.sock").exists();
+        self.service(CONTAINERD).wait_until("containerd", || Ok(listening() && self.ctr(&["version"]).is_ok()))
+    }
+
+    /// Runs `ctr` in the containerd namespace that holds pods.
+    pub fn ctr(&self, arguments: &[&str]) -> Result<String> {
+        self.run(self.command("ctr").arg("--namespace=k8s.io").args(arguments))
+    }
+}

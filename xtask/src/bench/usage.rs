@@ -1,0 +1,68 @@
+//! The memory and CPU that the agent and the rest of the node use.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ferrolet_testbed::{AGENT, CONTROL_PLANE, Cluster};
+
+/// CPU time used so far.
+pub struct Cpu {
+    pub agent: Duration,
+    /// Everything on the node but the control plane.
+    pub node: Duration,
+}
+
+impl Cpu {
+    pub fn read(cluster: &Cluster) -> Result<Self> {
+        let of = |service| process_cpu(cluster.service(service).pid()?);
+        let control_plane = CONTROL_PLANE.into_iter().map(of).sum::<Result<Duration>>()?;
+        let everything = match cluster.read("/sys/fs/cgroup/cpuacct/cpuacct.usage") {
+            Ok(v1) => Duration::from_nanos(v1.trim().parse()?),
+            Err(_) => Duration::from_micros(field(&cluster.read("/sys/fs/cgroup/cpu.stat")?, "usage_usec")?.parse()?),
+        };
+        Ok(Self { agent: of(AGENT)?, node: everything.saturating_sub(control_plane) })
+    }
+
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self { agent: self.agent.saturating_sub(earlier.agent), node: self.node.saturating_sub(earlier.node) }
+    }
+}
+
+/// User and system time, which `/proc` gives in hundredths of a second, threads that have ended included.
+fn process_cpu(pid: u32) -> Result<Duration> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let after_name = stat.rsplit_once(')').context("malformed process statistics")?.1;
+    let ticks = after_name.split_whitespace().skip(11).take(2).map(str::parse::<u64>).sum::<Result<u64, _>>()?;
+    Ok(Duration::from_millis(ticks * 10))
+}
+
+/// A process's proportional set size: its resident memory, with shared pages split among their users.
+pub fn memory_mib(pid: u32) -> Result<f64> {
+    pss_mib(Path::new(&format!("/proc/{pid}")))
+}
+
+/// The memory of the agent, the runtime, its shims and the sandboxes.
+pub fn overhead_mib(cluster: &Cluster) -> Result<f64> {
+    let is_workload = |command: &str| command.starts_with("sh\0") || command.starts_with("sleep\x0086400\0");
+    let mut total = 0.0;
+    for entry in fs::read_dir(cluster.path("/proc"))? {
+        let process = entry?.path();
+        // Entries that are not processes, and processes that end meanwhile, have nothing to read.
+        if fs::read_to_string(process.join("cmdline")).is_ok_and(|command| !is_workload(&command)) {
+            total += pss_mib(&process).unwrap_or_default();
+        }
+    }
+    let control_plane = CONTROL_PLANE.into_iter().map(|service| memory_mib(cluster.service(service).pid()?));
+    Ok(total - control_plane.sum::<Result<f64>>()?)
+}
+
+fn pss_mib(process: &Path) -> Result<f64> {
+    Ok(field(&fs::read_to_string(process.join("smaps_rollup"))?, "Pss:")?.parse::<f64>()? / 1024.0)
+}
+
+/// The word after `name`.
+fn field<'a>(text: &'a str, name: &str) -> Result<&'a str> {
+    text.split_whitespace().skip_while(|word| *word != name).nth(1).with_context(|| format!("no {name} is given"))
+}

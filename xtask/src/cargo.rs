@@ -1,0 +1,35 @@
+//! Running cargo on the workspace.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+/// The cargo that started us, at the root of the workspace.
+pub fn command() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    // `cargo run` describes xtask in these. Build scripts that watch them (ring's) would run again on seeing them.
+    for (name, _) in env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// Runs `cargo build` with `options`, and gives the path of the `ferrolet` program that it made.
+pub fn build_agent(options: &[&str]) -> Result<PathBuf> {
+    let mut build = command();
+    build.args(["build", "--message-format=json-render-diagnostics"]).args(options).stderr(Stdio::inherit());
+    let output = build.output().context("cannot run cargo")?;
+    ensure!(output.status.success(), "the build failed");
+    String::from_utf8_lossy(&output.stdout)
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+        .filter(|artifact| artifact["target"]["name"] == "ferrolet" && artifact["profile"]["test"] == false)
+        .find_map(|artifact| artifact["executable"].as_str().map(PathBuf::from))
+        .context("the build made no program called ferrolet")
+}

@@ -1,0 +1,34 @@
+//! `cargo xtask test`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use ferrolet_testbed::Agent;
+
+use crate::cargo;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only the end-to-end suite
+    #[arg(long)]
+    e2e: bool,
+    /// Run only the tests whose names contain this
+    filter: Option<String>,
+    /// Options for the test programs, such as `--skip NAME`
+    #[arg(last = true)]
+    harness: Vec<String>,
+}
+
+pub fn run(options: &Options, agent: Option<PathBuf>) -> Result<()> {
+    // Both commands select the workspace and some tests, so they agree on features and compile each dependency once.
+    let tests = if options.e2e { "--test=e2e" } else { "--tests" };
+    let agent = agent.map_or_else(|| cargo::build_agent(&["--workspace", "--bins", tests]), Ok)?;
+    let checked = Agent::at(&agent)?;
+
+    let mut test = cargo::command();
+    test.args(["test", "--workspace", "--no-fail-fast"]).args(options.e2e.then_some(tests));
+    test.arg("--").args(&options.filter).args(&options.harness);
+    test.env("FERROLET_E2E_AGENT", if checked.is_stock() { &agent } else { checked.program() });
+    ensure!(test.status().context("cannot run cargo")?.success(), "tests failed");
+    Ok(())
+}
