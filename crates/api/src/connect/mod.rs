@@ -1,0 +1,87 @@
+//! The transport to a real API server. `kube` reads the configuration and supplies credentials; the connections are ours,
+//! because its own speak only HTTP/1.1 and would cost a TLS session for each watch.
+
+mod dial;
+mod pool;
+
+use std::{path::Path, sync::Arc};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::Full;
+use kube::{
+    Config,
+    client::ConfigExt,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use tower::{BoxError, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
+
+use self::{dial::Dialer, pool::Pool};
+use crate::{Body, Client, ClientOptions, Error, Lane, Transport, error::with_causes};
+
+type Outgoing = Request<Full<Bytes>>;
+
+impl Client {
+    /// A client for the current context of the kubeconfig at `path`. Nothing is dialled until the first call.
+    pub async fn from_kubeconfig(path: impl AsRef<Path>, options: ClientOptions) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let client = async {
+            let file = Kubeconfig::read_from(path)?;
+            connect(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?, options).await
+        };
+        client.await.map_err(|error| Error::Config(format!("kubeconfig {}: {}", path.display(), with_causes(&*error))))
+    }
+
+    /// A client from `$KUBECONFIG`, `~/.kube/config` or, inside a pod, its service account.
+    pub async fn infer(options: ClientOptions) -> Result<Self, Error> {
+        let client = async { connect(Config::infer().await?, options).await };
+        client.await.map_err(|error| Error::Config(with_causes(&*error)))
+    }
+}
+
+async fn connect(config: Config, options: ClientOptions) -> Result<Client, BoxError> {
+    // A credential plugin is a program, and may take its time.
+    let transport = tokio::task::spawn_blocking(move || Connections::new(config)).await??;
+    Ok(Client::new(Arc::new(transport), options))
+}
+
+struct Connections {
+    /// Adds the server's address and the credentials to a request, and hands it back as the body of a reply.
+    prepare: BoxCloneSyncService<Outgoing, Response<Outgoing>, BoxError>,
+    dialer: Dialer,
+    calls: Pool,
+    watches: Pool,
+}
+
+impl Connections {
+    fn new(config: Config) -> Result<Self, BoxError> {
+        let prepare = ServiceBuilder::new()
+            .layer(config.base_uri_layer())
+            .option_layer(config.auth_layer()?)
+            .layer(config.extra_headers_layer()?)
+            .service_fn(|request: Outgoing| std::future::ready(Ok::<_, BoxError>(Response::new(request))));
+        Ok(Self {
+            prepare: BoxCloneSyncService::new(prepare),
+            dialer: Dialer::new(config)?,
+            calls: Pool::default(),
+            watches: Pool::default(),
+        })
+    }
+}
+
+#[async_trait]
+impl Transport for Connections {
+    async fn send(&self, lane: Lane, request: Request<Bytes>) -> Result<Response<Body>, Error> {
+        let prepared = self.prepare.clone().oneshot(request.map(Full::new)).await.map(Response::into_body);
+        let request = prepared.map_err(|error| Error::Config(format!("no credentials: {}", with_causes(&*error))))?;
+        match lane {
+            Lane::Call => self.calls.send(&self.dialer, request).await,
+            Lane::Watch => self.watches.send(&self.dialer, request).await,
+        }
+    }
+
+    fn distrust_connections(&self) {
+        self.calls.retire_all();
+    }
+}

@@ -1,0 +1,164 @@
+//! Events, recorded without waiting and sent behind every other call.
+//!
+//! A task exists only while events are queued, so an idle recorder is just its caches.
+
+mod correlate;
+mod write;
+
+use std::{collections::VecDeque, sync::Arc};
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use parking_lot::Mutex;
+use tracing::{debug, warn};
+
+use self::correlate::{Correlator, Series};
+use crate::{Client, limit::Limiter};
+
+/// A longer message is cut. A probe's output, the longest in ordinary use, is at most 10 KiB.
+const MAX_MESSAGE_BYTES: usize = 12 << 10;
+
+/// What an event is about.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Subject {
+    kind: &'static str,
+    namespace: Option<String>,
+    name: String,
+    uid: Option<String>,
+    field_path: Option<String>,
+}
+
+impl Subject {
+    /// A pod.
+    pub fn pod(pod: &Pod) -> Self {
+        Self {
+            kind: "Pod",
+            namespace: pod.metadata.namespace.clone(),
+            name: pod.metadata.name.clone().unwrap_or_default(),
+            uid: pod.metadata.uid.clone(),
+            field_path: None,
+        }
+    }
+
+    /// A node. Its name stands in for its UID, which is how `kubectl describe node` finds a kubelet's events.
+    pub fn node(name: &str) -> Self {
+        Self { kind: "Node", namespace: None, name: name.to_owned(), uid: Some(name.to_owned()), field_path: None }
+    }
+
+    /// A part of the object, such as `spec.containers{web}`.
+    pub fn field_path(self, field_path: String) -> Self {
+        Self { field_path: Some(field_path), ..self }
+    }
+}
+
+struct Event {
+    subject: Subject,
+    severity: &'static str,
+    reason: String,
+    message: String,
+    time: Timestamp,
+}
+
+/// How many events a recorder may send and hold.
+#[derive(Clone, Debug)]
+pub struct RecorderOptions {
+    /// Events a second, once the burst is spent. Zero sets no limit.
+    pub qps: u32,
+    /// Events that may be sent at once after a quiet spell.
+    pub burst: u32,
+    /// Events that may wait. Further ones are dropped, with a warning in the log.
+    pub queue: usize,
+}
+
+impl Default for RecorderOptions {
+    fn default() -> Self {
+        Self { qps: 50, burst: 100, queue: 1000 }
+    }
+}
+
+/// Records one node's events. Call it from within a tokio runtime.
+#[derive(Clone)]
+pub struct Recorder(Option<Arc<Shared>>);
+
+struct Shared {
+    client: Client,
+    node_name: String,
+    limiter: Limiter,
+    queue_limit: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    correlator: Correlator,
+    /// Some while the sending task runs.
+    queue: Option<VecDeque<(Event, Series)>>,
+    overflowed: bool,
+}
+
+impl Recorder {
+    /// A recorder whose events come from the kubelet of `node_name`.
+    pub fn new(client: Client, node_name: impl Into<String>, options: RecorderOptions) -> Self {
+        Self(Some(Arc::new(Shared {
+            client: client.background(),
+            node_name: node_name.into(),
+            limiter: Limiter::new(options.qps, options.burst),
+            queue_limit: options.queue,
+            state: Mutex::default(),
+        })))
+    }
+
+    /// A recorder for a node without an API server. Its events reach only the debug log.
+    pub fn disabled() -> Self {
+        Self(None)
+    }
+
+    /// Records that something went as it should.
+    pub fn normal(&self, subject: &Subject, reason: &str, message: impl Into<String>) {
+        self.record(subject, "Normal", reason, message.into());
+    }
+
+    /// Records that something went wrong.
+    pub fn warning(&self, subject: &Subject, reason: &str, message: impl Into<String>) {
+        self.record(subject, "Warning", reason, message.into());
+    }
+
+    fn record(&self, subject: &Subject, severity: &'static str, reason: &str, mut message: String) {
+        debug!(namespace = subject.namespace, object = subject.name, severity, reason, text = message, "event");
+        let Some(shared) = &self.0 else { return };
+        message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
+        message.shrink_to_fit();
+        let mut event =
+            Event { subject: subject.clone(), severity, reason: reason.to_owned(), message, time: Timestamp::now() };
+        let state = &mut *shared.state.lock();
+        let Some(series) = state.correlator.admit(&mut event) else { return };
+        let queue = state.queue.get_or_insert_with(|| {
+            tokio::spawn(shared.clone().send_queued());
+            VecDeque::new()
+        });
+        if queue.len() < shared.queue_limit {
+            queue.push_back((event, series));
+        } else if !std::mem::replace(&mut state.overflowed, true) {
+            warn!(node = shared.node_name, "dropping events: {} are already waiting to be sent", queue.len());
+        }
+    }
+}
+
+impl Shared {
+    async fn send_queued(self: Arc<Self>) {
+        while let Some((event, series)) = self.next_or_finish() {
+            self.limiter.take().await;
+            write::deliver(&self.client, &self.node_name, &event, series).await;
+        }
+    }
+
+    fn next_or_finish(&self) -> Option<(Event, Series)> {
+        let mut state = self.state.lock();
+        let next = state.queue.as_mut()?.pop_front();
+        if next.is_none() {
+            state.queue = None;
+            state.overflowed = false;
+        }
+        next
+    }
+}
