@@ -1,0 +1,117 @@
+//! The ports that the node serves, and who may use them.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::ConfigError;
+use crate::values::Values;
+
+/// The TLS 1.2 suites on offer, by Go's names and IANA's numbers.
+const CIPHER_SUITES: [(&str, u16); 8] = [
+    ("TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256", 0xc02b),
+    ("TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384", 0xc02c),
+    ("TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305", 0xcca9),
+    ("TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256", 0xcca9),
+    ("TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256", 0xc02f),
+    ("TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384", 0xc030),
+    ("TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305", 0xcca8),
+    ("TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256", 0xcca8),
+];
+/// Go accepts these in the list, and offers them whether listed or not.
+const TLS_13_SUITES: [&str; 3] = ["TLS_AES_128_GCM_SHA256", "TLS_AES_256_GCM_SHA384", "TLS_CHACHA20_POLY1305_SHA256"];
+
+/// The HTTPS, read-only and health ports.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Server {
+    /// Where to serve HTTPS, if at all.
+    pub https: Option<SocketAddr>,
+    /// Where to serve pods and stats with no authentication, if at all.
+    pub read_only: Option<SocketAddr>,
+    /// Where to serve `/healthz`, if at all.
+    pub healthz: Option<SocketAddr>,
+    /// The HTTPS port's certificate and protocol.
+    pub tls: Tls,
+    /// Let in requests that have no credential.
+    pub anonymous: bool,
+    /// The authorities whose client certificates are accepted.
+    pub client_ca_file: Option<PathBuf>,
+    /// If bearer tokens are checked with the API server, how long an answer is kept.
+    pub token_review_ttl: Option<Duration>,
+    /// Who decides what a caller may do.
+    pub authorization: Authorization,
+    /// Serve logs, exec, attach and port-forward.
+    pub debugging_handlers: bool,
+    /// Serve the host's log files at `/logs`.
+    pub system_log_handler: bool,
+}
+
+/// The HTTPS port's certificate and protocol.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tls {
+    /// The certificate file and its key file. Without them, a self-signed pair in `cert_dir`.
+    pub certificate: Option<(PathBuf, PathBuf)>,
+    /// Where a self-signed certificate is kept.
+    pub cert_dir: PathBuf,
+    /// The IANA numbers of the TLS 1.2 suites to offer beside TLS 1.3. If empty, TLS 1.2 is off.
+    pub tls12_cipher_suites: Vec<u16>,
+}
+
+/// Who decides what a caller may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Authorization {
+    /// Whoever is let in may do anything.
+    AlwaysAllow,
+    /// The API server decides.
+    Webhook {
+        /// How long a permission is kept.
+        allowed_ttl: Duration,
+        /// How long a denial is kept.
+        denied_ttl: Duration,
+    },
+}
+
+impl Server {
+    pub(super) fn take(values: &mut Values) -> Result<Self, ConfigError> {
+        let socket = |ip: IpAddr, port: u16| (port != 0).then_some(SocketAddr::new(ip, port));
+        let address = values.take("address")?;
+        let enabled: bool = values.take("enableServer")?;
+        let token_review_ttl = values.duration("authentication.webhook.cacheTTL")?;
+        let webhook = Authorization::Webhook {
+            allowed_ttl: values.duration("authorization.webhook.cacheAuthorizedTTL")?,
+            denied_ttl: values.duration("authorization.webhook.cacheUnauthorizedTTL")?,
+        };
+        let always_allow = values.take::<String>("authorization.mode")? == "AlwaysAllow";
+        Ok(Self {
+            https: socket(address, values.take("port")?).filter(|_| enabled),
+            read_only: socket(address, values.take("readOnlyPort")?),
+            healthz: socket(values.take("healthzBindAddress")?, values.take("healthzPort")?),
+            tls: Tls {
+                certificate: values.path_pair(["tlsCertFile", "tlsPrivateKeyFile"])?,
+                cert_dir: values.required_path("cert-dir")?,
+                tls12_cipher_suites: tls12_cipher_suites(values)?,
+            },
+            anonymous: values.take("authentication.anonymous.enabled")?,
+            client_ca_file: values.path("authentication.x509.clientCAFile")?,
+            token_review_ttl: values.take::<bool>("authentication.webhook.enabled")?.then_some(token_review_ttl),
+            authorization: if always_allow { Authorization::AlwaysAllow } else { webhook },
+            debugging_handlers: values.take("enableDebuggingHandlers")?,
+            system_log_handler: values.take("enableSystemLogHandler")?,
+        })
+    }
+}
+
+fn tls12_cipher_suites(values: &mut Values) -> Result<Vec<u16>, ConfigError> {
+    let allowed: Vec<String> = values.take("tlsCipherSuites")?;
+    let is_offered = |name: &str| TLS_13_SUITES.contains(&name) || CIPHER_SUITES.iter().any(|suite| suite.0 == name);
+    for name in allowed.iter().filter(|name| !is_offered(name)) {
+        values.warnings.push(format!("{}: {name:?} is never offered", values.place("tlsCipherSuites", "")));
+    }
+    if values.take::<Option<String>>("tlsMinVersion")?.as_deref() == Some("VersionTLS13") {
+        return Ok(Vec::new());
+    }
+    let is_allowed = |name: &str| allowed.is_empty() || allowed.iter().any(|allowed| allowed == name);
+    let mut suites: Vec<u16> = CIPHER_SUITES.iter().filter(|suite| is_allowed(suite.0)).map(|suite| suite.1).collect();
+    suites.dedup();
+    Ok(suites)
+}
