@@ -13,6 +13,8 @@ mod client;
 mod connect;
 mod error;
 mod events;
+#[cfg(feature = "fake")]
+pub mod fake;
 mod limit;
 mod objects;
 pub mod path;
