@@ -1,0 +1,100 @@
+//! In-place resize. A pod's resources are desired (in its spec), allocated (granted by the ledger) and actuated (in
+//! force in the runtime). The rest of the node only ever sees a pod with its allocated resources.
+
+use ferrolet_backend::{
+    ContainerFacts, OrEmpty, PodExt,
+    api::{Container, Pod, ResourceRequirements},
+};
+
+use crate::{
+    resources::{Bound, CPU, MEMORY},
+    status::{RESIZE_PENDING, container_statuses},
+};
+
+/// What it takes to bring a run to its container's resources.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Actuation {
+    /// It has them.
+    None,
+    /// The runtime can change them under it.
+    InPlace,
+    /// Its resize policy asks for a new run.
+    Restart,
+}
+
+/// Why desired resources are not allocated.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Pending {
+    /// `Deferred` if room may turn up, or `Infeasible`.
+    pub reason: &'static str,
+    /// What is lacking.
+    pub message: String,
+}
+
+impl Pending {
+    /// A resize that can never be granted here.
+    pub fn infeasible(message: impl Into<String>) -> Self {
+        Self { reason: "Infeasible", message: message.into() }
+    }
+}
+
+fn differs(one: Option<&ResourceRequirements>, other: Option<&ResourceRequirements>, resource: &str) -> bool {
+    [Bound::Request, Bound::Limit].into_iter().any(|bound| bound.of(one, resource) != bound.of(other, resource))
+}
+
+/// Compares a run with its container's allocated resources.
+pub fn actuation(container: &Container, run: &ContainerFacts) -> Actuation {
+    let Some(in_force) = run.resources.as_deref() else { return Actuation::None };
+    let changed =
+        [CPU, MEMORY].into_iter().filter(|resource| differs(container.resources.as_ref(), Some(in_force), resource));
+    let way = |resource| {
+        let policy = container.resize_policy.or_empty().iter().find(|policy| policy.resource_name == resource);
+        if policy.is_some_and(|policy| policy.restart_policy == "RestartContainer") {
+            Actuation::Restart
+        } else {
+            Actuation::InPlace
+        }
+    };
+    changed.map(way).max().unwrap_or(Actuation::None)
+}
+
+/// Whether two versions of a pod ask for different resources.
+pub fn is_resized(one: &Pod, other: &Pod) -> bool {
+    one.declared_containers().zip(other.declared_containers()).any(|(one, other)| {
+        one.resources != other.resources
+            && [CPU, MEMORY]
+                .into_iter()
+                .any(|resource| differs(one.resources.as_ref(), other.resources.as_ref(), resource))
+    })
+}
+
+/// `desired`, with the resources that `allocated` has.
+pub fn keep_allocation(desired: &Pod, allocated: &Pod) -> Pod {
+    with_resources(desired, |name| {
+        allocated
+            .declared_containers()
+            .find(|container| container.name == name)
+            .map(|container| container.resources.clone())
+    })
+}
+
+/// The pod with the resources that an earlier agent granted, if its spec may since have asked for others.
+pub fn recall_allocation(pod: &Pod) -> Option<Pod> {
+    let status = pod.status.as_ref()?;
+    let pending = status.conditions.or_empty().iter().any(|condition| condition.type_ == RESIZE_PENDING);
+    let unseen = status.observed_generation.is_some() && status.observed_generation < pod.metadata.generation;
+    let published =
+        |name: &str| Some(Some(container_statuses(status).find(|each| each.name == name)?.resources.clone()?));
+    (pending || unseen).then(|| with_resources(pod, published))
+}
+
+fn with_resources(pod: &Pod, resources: impl Fn(&str) -> Option<Option<ResourceRequirements>>) -> Pod {
+    let mut pod = pod.clone();
+    let spec = pod.spec.get_or_insert_default();
+    for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
+        if let Some(resources) = resources(&container.name) {
+            container.resources = resources;
+        }
+    }
+    pod
+}
