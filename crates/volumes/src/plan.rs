@@ -1,0 +1,117 @@
+//! Works out from a volume's declaration where it is and how it is made. Nothing here touches the disk.
+
+use std::path::PathBuf;
+
+use ferrolet_backend::{
+    Error, PodExt, Result,
+    api::{HostPathVolumeSource, NFSVolumeSource, PersistentVolume, Pod, Volume},
+};
+use ferrolet_storage::{Plugin, PodDir, VolumeDir};
+
+use crate::{host_path, medium::Medium};
+
+pub(crate) struct Plan {
+    /// The name on the disk, which for a claim is its persistent volume's.
+    pub(crate) name: String,
+    pub(crate) read_only: bool,
+    pub(crate) source: Source,
+}
+
+pub(crate) enum Source {
+    Empty { dir: VolumeDir, medium: Medium },
+    HostPath { path: PathBuf, kind: String },
+    Nfs { dir: VolumeDir, export: String, options: Vec<String> },
+    Local { dir: VolumeDir, path: PathBuf, options: Vec<String> },
+}
+
+impl Plan {
+    pub(crate) fn new(
+        pod: &Pod,
+        home: &PodDir,
+        volume: &Volume,
+        claimed: Option<&PersistentVolume>,
+        allocatable_memory: Option<i64>,
+    ) -> Result<Self> {
+        if let Some(claimed) = claimed {
+            return Self::claimed(pod, home, volume, claimed);
+        }
+        let name = &volume.name;
+        let (source, read_only) = if let Some(plugin) = Plugin::of(volume).filter(|plugin| plugin.holds_files()) {
+            let medium =
+                if plugin == Plugin::ConfigMap { Medium::Disk } else { Medium::memory(pod, allocatable_memory, None) };
+            (Source::Empty { dir: home.volume(plugin, name)?, medium }, true)
+        } else if let Some(source) = &volume.empty_dir {
+            let medium = Medium::of_empty_dir(pod, source, allocatable_memory)?;
+            (Source::Empty { dir: home.volume(Plugin::EmptyDir, name)?, medium }, false)
+        } else if let Some(source) = &volume.host_path {
+            (Source::host_path(source)?, false)
+        } else if let Some(source) = &volume.nfs {
+            let read_only = source.read_only == Some(true);
+            (Source::nfs(home.volume(Plugin::Nfs, name)?, source, options(&[], read_only))?, read_only)
+        } else if volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some() {
+            return Err(Error::failed("its claim has not been set up"));
+        } else {
+            return Err(Error::failed("this kind of volume is not supported"));
+        };
+        Ok(Self { name: name.clone(), read_only, source })
+    }
+
+    fn claimed(pod: &Pod, home: &PodDir, volume: &Volume, claimed: &PersistentVolume) -> Result<Self> {
+        let name = claimed.metadata.name.clone().unwrap_or_default();
+        let unsupported =
+            || Error::failed(format!("persistent volume {name:?} is not a file system of kind local, hostPath or nfs"));
+        let spec = claimed.spec.as_ref().filter(|spec| spec.volume_mode.as_deref() != Some("Block"));
+        let spec = spec.ok_or_else(unsupported)?;
+
+        let claim = volume.persistent_volume_claim.as_ref();
+        let read_only = claim.is_some_and(|claim| claim.read_only == Some(true));
+        // A pod may name one claim twice, and then has one mount for both.
+        let written = pod.volumes().iter().filter_map(|volume| volume.persistent_volume_claim.as_ref()).any(|other| {
+            claim.is_some_and(|claim| claim.claim_name == other.claim_name) && other.read_only != Some(true)
+        });
+        let options = options(spec.mount_options.as_deref().unwrap_or_default(), read_only && !written);
+
+        let source = if let Some(source) = &spec.local {
+            Source::Local { dir: home.volume(Plugin::Local, &name)?, path: host_path::parse(&source.path)?, options }
+        } else if let Some(source) = &spec.nfs {
+            Source::nfs(home.volume(Plugin::Nfs, &name)?, source, options)?
+        } else {
+            Source::host_path(spec.host_path.as_ref().ok_or_else(unsupported)?)?
+        };
+        Ok(Self { name, read_only, source })
+    }
+}
+
+fn options(declared: &[String], read_only: bool) -> Vec<String> {
+    declared.iter().cloned().chain(read_only.then(|| "ro".into())).collect()
+}
+
+impl Source {
+    fn host_path(source: &HostPathVolumeSource) -> Result<Self> {
+        Ok(Self::HostPath { path: host_path::parse(&source.path)?, kind: source.type_.clone().unwrap_or_default() })
+    }
+
+    fn nfs(dir: VolumeDir, source: &NFSVolumeSource, options: Vec<String>) -> Result<Self> {
+        let NFSVolumeSource { server, path, .. } = source;
+        // `mount` hands the export to its helper, which would take this for an option.
+        if server.starts_with('-') {
+            return Err(Error::failed(format!("{server:?} is not the name of an NFS server")));
+        }
+        let is_ipv6 = server.parse::<std::net::Ipv6Addr>().is_ok();
+        let export = if is_ipv6 { format!("[{server}]:{path}") } else { format!("{server}:{path}") };
+        Ok(Self::Nfs { dir, export, options })
+    }
+
+    /// What containers mount.
+    pub(crate) fn path(&self) -> PathBuf {
+        match self {
+            Self::Empty { dir, .. } | Self::Nfs { dir, .. } | Self::Local { dir, .. } => dir.path().into(),
+            Self::HostPath { path, .. } => path.clone(),
+        }
+    }
+
+    /// Whether the files are the pod's alone, so that they may get its SELinux label.
+    pub(crate) fn may_relabel(&self) -> bool {
+        matches!(self, Self::Empty { .. } | Self::Local { .. })
+    }
+}
