@@ -1,0 +1,75 @@
+//! From a volume's claim to its persistent volume (`desiredStateOfWorldPopulator.createVolumeSpec`).
+
+use ferrolet_api::{Client, path};
+use ferrolet_backend::{
+    Error, OrEmpty, PodExt, Result,
+    api::{PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec, Pod, Volume},
+};
+
+use crate::unsupported;
+
+/// Nothing for a volume of another kind.
+pub(crate) fn name(pod: &Pod, volume: &Volume) -> Option<String> {
+    let generated = volume.ephemeral.as_ref().map(|_| format!("{}-{}", pod.name(), volume.name));
+    generated.or_else(|| Some(volume.persistent_volume_claim.as_ref()?.claim_name.clone()))
+}
+
+pub(crate) async fn resolve(client: &Client, pod: &Pod, volume: &Volume, name: &str) -> Result<PersistentVolume> {
+    let failed = |cause: &str| Error::failed(format!("error processing PVC {}/{name}: {cause}", pod.namespace()));
+    let claim: PersistentVolumeClaim = client
+        .get(&path::core("persistentvolumeclaims", Some(pod.namespace()), name))
+        .await
+        .map_err(|error| failed(&format!("failed to fetch PVC from API server: {error}")))?;
+    if volume.ephemeral.is_some() && !is_owned_by(&claim, pod) {
+        let (namespace, pod) = (pod.namespace(), pod.name());
+        return Err(Error::failed(format!(
+            "PVC {namespace}/{name} was not created for pod {namespace}/{pod} (pod is not owner)"
+        )));
+    }
+    let bound_to = bound_volume(&claim).map_err(failed)?;
+    let persistent: PersistentVolume = client
+        .get(&path::core("persistentvolumes", None, bound_to))
+        .await
+        .map_err(|error| failed(&format!("failed to fetch PV {bound_to} from API server: {error}")))?;
+    let spec = persistent.spec.as_ref().filter(|spec| points_at(spec, &claim));
+    let spec = spec.ok_or_else(|| failed(&format!("found PV object {bound_to} but it is not bound to this claim")))?;
+    match unbuilt_kind(spec) {
+        Some(kind) => Err(unsupported(&format!("persistent volume {bound_to} ({kind})"))),
+        None => Ok(persistent),
+    }
+}
+
+fn is_owned_by(claim: &PersistentVolumeClaim, pod: &Pod) -> bool {
+    claim
+        .metadata
+        .owner_references
+        .or_empty()
+        .iter()
+        .any(|owner| owner.controller == Some(true) && owner.uid == pod.uid())
+}
+
+fn bound_volume(claim: &PersistentVolumeClaim) -> Result<&str, &'static str> {
+    if claim.metadata.deletion_timestamp.is_some() {
+        return Err("PVC is being deleted");
+    }
+    let is_bound = claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Bound"));
+    let volume = claim.spec.as_ref().and_then(|spec| spec.volume_name.as_deref());
+    volume.filter(|volume| is_bound && !volume.is_empty()).ok_or("PVC is not bound")
+}
+
+fn points_at(spec: &PersistentVolumeSpec, claim: &PersistentVolumeClaim) -> bool {
+    spec.claim_ref.as_ref().is_some_and(|reference| reference.uid == claim.metadata.uid)
+}
+
+fn unbuilt_kind(spec: &PersistentVolumeSpec) -> Option<String> {
+    let kind = match spec {
+        PersistentVolumeSpec { csi: Some(csi), .. } => return Some(format!("CSI driver {}", csi.driver)),
+        PersistentVolumeSpec { volume_mode: Some(mode), .. } if mode == "Block" => "volumeMode Block",
+        _ if spec.local.is_some() || spec.host_path.is_some() || spec.nfs.is_some() => return None,
+        PersistentVolumeSpec { iscsi: Some(_), .. } => "iscsi",
+        PersistentVolumeSpec { fc: Some(_), .. } => "fc",
+        PersistentVolumeSpec { flex_volume: Some(_), .. } => "flexVolume",
+        _ => "an in-tree storage driver",
+    };
+    Some(kind.to_owned())
+}
