@@ -49,7 +49,8 @@ pub trait NodeBackend: Send + Sync + 'static {
         Err(Error::Unsupported)
     }
 
-    /// Opens a connection to a port of the pod.
+    /// Opens a connection to a port of the pod. Each session begins with a call for port 0, which is dropped at once
+    /// and only shows whether the answer is [`Error::Unsupported`].
     async fn port_forward(&self, _pod: &Pod, _port: u16) -> Result<Box<dyn Duplex>> {
         Err(Error::Unsupported)
     }

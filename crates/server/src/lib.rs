@@ -1,1 +1,90 @@
-//! The node's HTTPS server.
+//! The node's HTTP servers: the authenticated HTTPS port, the health port and the optional read-only port.
+//!
+//! Each connection is one task, upgraded streams included, and all of them belong to the future that
+//! [`Server::serve`] returns. A request is authenticated, then authorized, and only then routed. Pods come from a
+//! [`PodDirectory`], and everything inside them from the [`NodeBackend`]. An idle server sets no timer.
+
+mod auth;
+mod connection;
+mod directory;
+mod error;
+mod idle;
+mod listener;
+mod reply;
+mod routes;
+mod settings;
+mod tls;
+
+use std::{convert::Infallible, future::pending, sync::Arc};
+
+use ferrolet_api::Client;
+use ferrolet_backend::NodeBackend;
+
+use self::{auth::Guard, connection::Door, listener::Listener, routes::Routes, tls::Reloaded};
+pub use self::{
+    directory::{MetricsPage, PodDirectory},
+    error::ServerError,
+    settings::{ServerSettings, ServingCertificate},
+};
+
+/// A server that holds its ports and certificates, and does not answer yet.
+pub struct Server {
+    settings: ServerSettings,
+    secure: Listener,
+    healthz: Option<Listener>,
+    read_only: Option<Listener>,
+    tls: Reloaded<rustls::ServerConfig>,
+    client_ca: Option<Reloaded<tls::ClientCa>>,
+}
+
+impl Server {
+    /// Takes the ports and loads the certificates, so that what is wrong with either shows at the start.
+    pub async fn bind(settings: ServerSettings) -> Result<Self, ServerError> {
+        let secure = Listener::bind(settings.address)?;
+        let healthz = settings.healthz_address.map(Listener::bind).transpose()?;
+        let read_only = settings.read_only_address.map(Listener::bind).transpose()?;
+        let tls = tls::server_config(&settings).await?;
+        let client_ca = match &settings.client_ca_file {
+            Some(path) => Some(tls::client_ca(path).await?),
+            None => None,
+        };
+        Ok(Self { settings, secure, healthz, read_only, tls, client_ca })
+    }
+
+    /// The HTTPS port.
+    pub fn port(&self) -> u16 {
+        self.secure.port()
+    }
+
+    /// The health port, if there is one.
+    pub fn healthz_port(&self) -> Option<u16> {
+        self.healthz.as_ref().map(Listener::port)
+    }
+
+    /// The read-only port, if there is one.
+    pub fn read_only_port(&self) -> Option<u16> {
+        self.read_only.as_ref().map(Listener::port)
+    }
+
+    /// Answers until it is dropped, which closes every connection. Tokens and permissions are reviewed through
+    /// `client`; without one, only [`ServerSettings::always_allow`] lets anyone in.
+    pub async fn serve(
+        self,
+        node_name: String,
+        client: Option<Client>,
+        backend: Arc<dyn NodeBackend>,
+        directory: Arc<dyn PodDirectory>,
+    ) -> Infallible {
+        let guard = Guard::new(&self.settings, node_name.clone(), client, self.client_ca);
+        let routes = Arc::new(Routes::new(self.settings, node_name, backend, directory));
+        let run = async |listener: Option<Listener>, door| match listener {
+            Some(listener) => listener.run(Arc::new(door), routes.clone()).await,
+            None => pending().await,
+        };
+        tokio::select! {
+            never = run(Some(self.secure), Door::Secure(Box::new((self.tls, guard)))) => never,
+            never = run(self.healthz, Door::Healthz) => never,
+            never = run(self.read_only, Door::ReadOnly) => never,
+        }
+    }
+}
