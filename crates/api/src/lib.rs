@@ -29,6 +29,7 @@ pub use self::{
     client::{Client, ClientOptions},
     error::Error,
     events::{Recorder, RecorderOptions, Subject},
+    limit::Limiter,
     objects::{Objects, Tracked},
     pods::{WatchedPod, decode_pod},
     services::{ServiceAddress, ServiceAddressPort, Services},

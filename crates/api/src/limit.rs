@@ -37,7 +37,7 @@ impl Bucket {
 }
 
 /// Lets callers through in the order that they came, at a steady rate after a burst.
-pub(crate) struct Limiter {
+pub struct Limiter {
     rate: Rate,
     /// The lock is the queue: it is fair, and a caller that gives up costs no token.
     bucket: Mutex<Bucket>,
@@ -50,6 +50,7 @@ impl Limiter {
         Self { rate: Rate { interval, burst }, bucket: Mutex::new(Bucket::full()) }
     }
 
+    /// Waits for the caller's turn.
     pub async fn take(&self) {
         let mut bucket = self.bucket.lock().await;
         while let Err(ready) = bucket.take(self.rate) {
@@ -58,7 +59,7 @@ impl Limiter {
     }
 
     /// Waits for everyone who is waiting now, and takes no token.
-    pub async fn give_way(&self) {
+    pub(crate) async fn give_way(&self) {
         drop(self.bucket.lock().await);
     }
 }

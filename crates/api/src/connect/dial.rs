@@ -12,6 +12,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use http::Uri;
 use http_body_util::Full;
 use hyper::client::conn::{http1, http2};
 use hyper_util::{
@@ -81,10 +82,9 @@ impl Dialer {
         };
         // Go programs never send loopback traffic to the environment's proxy, so NO_PROXY seldom lists it.
         let loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-        let from_environment = ["HTTPS_PROXY", "https_proxy"].iter().any(|name| std::env::var_os(name).is_some());
         let proxy = match &config.proxy_url {
             None => None,
-            Some(_) if loopback && from_environment => None,
+            Some(proxy) if loopback && is_from_environment(proxy) => None,
             Some(proxy) if matches!(proxy.scheme_str(), None | Some("http")) => {
                 Matcher::builder().all(proxy.to_string()).build_strict()?.intercept(url)
             }
@@ -133,6 +133,11 @@ impl Dialer {
         }
         Ok(tunnel.oneshot(server).await?.into_inner())
     }
+}
+
+fn is_from_environment(proxy: &Uri) -> bool {
+    let mut settings = ["HTTPS_PROXY", "https_proxy"].into_iter().flat_map(std::env::var);
+    settings.any(|setting| setting.parse::<Uri>().is_ok_and(|setting| setting == *proxy))
 }
 
 /// One stream type for TLS and plain TCP, so that hyper is compiled once.
