@@ -52,7 +52,9 @@ fn difference(old: &Value, new: &Value) -> Map<String, Value> {
             _ if old.is_object() || new.is_object() => difference(old, new).into(),
             _ => new.clone(),
         };
-        patch.insert(key.clone(), change);
+        if change != json!({}) {
+            patch.insert(key.clone(), change);
+        }
     }
     patch
 }
@@ -81,6 +83,7 @@ mod tests {
                 labels(json!({"a": "1", "c": "2"})),
                 labels(json!({"b": null, "c": "2"})),
             ),
+            (labels(json!({})), json!({}), json!({})),
             (labels(json!({"a": "1"})), json!({}), labels(json!({"a": null}))),
             (
                 status(json!({"capacity": {"cpu": "1", "pods": "9"}, "images": [{"sizeBytes": 1}]})),
