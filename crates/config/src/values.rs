@@ -62,7 +62,7 @@ impl Values {
     }
 
     /// Where a setting, or one key of it, was given; its name if it was left to the default.
-    pub(crate) fn place(&self, name: &'static str, key: &str) -> String {
+    fn place(&self, name: &'static str, key: &str) -> String {
         let find = |key: &str| self.places.get(&(name, key.to_owned()));
         find(key).or_else(|| find("")).map_or(name, String::as_str).to_owned()
     }
@@ -133,7 +133,7 @@ impl Values {
         if refusals.is_empty() { Ok(()) } else { Err(ConfigError::Refused(refusals)) }
     }
 
-    /// The body of `/configz`: the defaulted `KubeletConfiguration`, with header values masked.
+    /// What `/configz` shows: the defaulted `KubeletConfiguration`, with header values masked.
     pub(crate) fn configz(&self) -> String {
         let mut config = json!({});
         for setting in table::settings().filter(|setting| !setting.field.is_empty()) {
@@ -146,7 +146,7 @@ impl Values {
             }
             *setting.field.split('.').fold(&mut config, |parent, name| &mut parent[name]) = value;
         }
-        json!({"kubeletconfig": config}).to_string()
+        config.to_string()
     }
 
     /// Takes a setting's value out, as a `T`. An unset one is `null`, or an empty list or map.

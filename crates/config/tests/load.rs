@@ -44,7 +44,7 @@ fn settings(main: &str, flags: &str) -> Settings {
 }
 
 fn configz(settings: &Settings) -> Value {
-    serde_json::from_str::<Value>(&settings.configz).unwrap()["kubeletconfig"].take()
+    serde_json::from_str(&settings.configz).unwrap()
 }
 
 fn signals(settings: &Settings) -> Vec<Signal> {
@@ -199,16 +199,6 @@ fn relative_paths_start_from_the_main_file() {
     let path = settings("staticPodPath: manifests", "").static_pods.path.unwrap();
     assert_eq!(path.ancestors().nth(2), Some(&*std::env::temp_dir()));
     assert_eq!(settings("", "--root-dir=state").root_dir, std::env::current_dir().unwrap().join("state"));
-}
-
-#[test]
-fn only_safe_cipher_suites_are_offered() {
-    let flags = "--tls-cipher-suites=TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256,TLS_RSA_WITH_RC4_128_SHA";
-    let (limited, warnings) = run(&[], flags).unwrap();
-    assert_eq!(limited.server.tls.tls12_cipher_suites, [0xc02f]);
-    assert_eq!(warnings, ["--tls-cipher-suites: \"TLS_RSA_WITH_RC4_128_SHA\" is never offered"]);
-    let offered = |file| settings(file, "").server.tls.tls12_cipher_suites.len();
-    assert_eq!([offered(""), offered("tlsMinVersion: VersionTLS13")], [6, 0]);
 }
 
 #[test]

@@ -49,7 +49,7 @@ pub struct Settings {
     pub garbage: Garbage,
     /// Containers' log files.
     pub container_logs: ContainerLogs,
-    /// The JSON body of `/configz`.
+    /// The defaulted `KubeletConfiguration` as JSON, for `/configz`.
     pub configz: String,
 }
 

@@ -7,20 +7,6 @@ use std::time::Duration;
 use crate::ConfigError;
 use crate::values::Values;
 
-/// The TLS 1.2 suites on offer, by Go's names and IANA's numbers.
-const CIPHER_SUITES: [(&str, u16); 8] = [
-    ("TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256", 0xc02b),
-    ("TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384", 0xc02c),
-    ("TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305", 0xcca9),
-    ("TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256", 0xcca9),
-    ("TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256", 0xc02f),
-    ("TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384", 0xc030),
-    ("TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305", 0xcca8),
-    ("TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256", 0xcca8),
-];
-/// Go accepts these in the list, and offers them whether listed or not.
-const TLS_13_SUITES: [&str; 3] = ["TLS_AES_128_GCM_SHA256", "TLS_AES_256_GCM_SHA384", "TLS_CHACHA20_POLY1305_SHA256"];
-
 /// The HTTPS, read-only and health ports.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Server {
@@ -44,6 +30,8 @@ pub struct Server {
     pub debugging_handlers: bool,
     /// Serve the host's log files at `/logs`.
     pub system_log_handler: bool,
+    /// How long an exec, attach or port-forward stream may be silent; zero for no limit.
+    pub stream_idle_timeout: Duration,
 }
 
 /// The HTTPS port's certificate and protocol.
@@ -53,8 +41,10 @@ pub struct Tls {
     pub certificate: Option<(PathBuf, PathBuf)>,
     /// Where a self-signed certificate is kept.
     pub cert_dir: PathBuf,
-    /// The IANA numbers of the TLS 1.2 suites to offer beside TLS 1.3. If empty, TLS 1.2 is off.
-    pub tls12_cipher_suites: Vec<u16>,
+    /// The oldest version to offer, by its name in Go, such as `VersionTLS13`.
+    pub min_version: Option<String>,
+    /// The TLS 1.2 suites to allow, by their names in Go, which the server checks. If empty, all.
+    pub cipher_suites: Vec<String>,
 }
 
 /// Who decides what a caller may do.
@@ -89,7 +79,8 @@ impl Server {
             tls: Tls {
                 certificate: values.path_pair(["tlsCertFile", "tlsPrivateKeyFile"])?,
                 cert_dir: values.required_path("cert-dir")?,
-                tls12_cipher_suites: tls12_cipher_suites(values)?,
+                min_version: values.take("tlsMinVersion")?,
+                cipher_suites: values.take("tlsCipherSuites")?,
             },
             anonymous: values.take("authentication.anonymous.enabled")?,
             client_ca_file: values.path("authentication.x509.clientCAFile")?,
@@ -97,21 +88,7 @@ impl Server {
             authorization: if always_allow { Authorization::AlwaysAllow } else { webhook },
             debugging_handlers: values.take("enableDebuggingHandlers")?,
             system_log_handler: values.take("enableSystemLogHandler")?,
+            stream_idle_timeout: values.duration("streamingConnectionIdleTimeout")?,
         })
     }
-}
-
-fn tls12_cipher_suites(values: &mut Values) -> Result<Vec<u16>, ConfigError> {
-    let allowed: Vec<String> = values.take("tlsCipherSuites")?;
-    let is_offered = |name: &str| TLS_13_SUITES.contains(&name) || CIPHER_SUITES.iter().any(|suite| suite.0 == name);
-    for name in allowed.iter().filter(|name| !is_offered(name)) {
-        values.warnings.push(format!("{}: {name:?} is never offered", values.place("tlsCipherSuites", "")));
-    }
-    if values.take::<Option<String>>("tlsMinVersion")?.as_deref() == Some("VersionTLS13") {
-        return Ok(Vec::new());
-    }
-    let is_allowed = |name: &str| allowed.is_empty() || allowed.iter().any(|allowed| allowed == name);
-    let mut suites: Vec<u16> = CIPHER_SUITES.iter().filter(|suite| is_allowed(suite.0)).map(|suite| suite.1).collect();
-    suites.dedup();
-    Ok(suites)
 }
