@@ -1,0 +1,82 @@
+//! Pods that this host may not or cannot run.
+
+use ferrolet_backend::{Error, PodExt, api::Pod};
+use ferrolet_formats::go_quote;
+
+use crate::spec::{Namespaces, Profile, Scope, dotted, sysctls};
+
+/// Each with the first kernel in which it reaches no further than the pod.
+const SAFE_SYSCTLS: [(&str, (u32, u32)); 12] = [
+    ("kernel.shm_rmid_forced", (0, 0)),
+    ("net.ipv4.ip_local_port_range", (0, 0)),
+    ("net.ipv4.tcp_syncookies", (0, 0)),
+    ("net.ipv4.ping_group_range", (0, 0)),
+    ("net.ipv4.ip_unprivileged_port_start", (0, 0)),
+    ("net.ipv4.ip_local_reserved_ports", (3, 16)),
+    ("net.ipv4.tcp_keepalive_time", (4, 5)),
+    ("net.ipv4.tcp_keepalive_intvl", (4, 5)),
+    ("net.ipv4.tcp_keepalive_probes", (4, 5)),
+    ("net.ipv4.tcp_fin_timeout", (4, 6)),
+    ("net.ipv4.tcp_rmem", (4, 15)),
+    ("net.ipv4.tcp_wmem", (4, 15)),
+];
+
+/// The host's part of admission.
+#[derive(Debug, Clone)]
+pub struct HostAdmission {
+    /// Names, or beginnings of names followed by `*`.
+    allowed_sysctls: Vec<String>,
+    apparmor: bool,
+}
+
+impl HostAdmission {
+    /// Fails if one of `allowedUnsafeSysctls` would let a pod change the whole node.
+    pub fn new(unsafe_sysctls: &[String], kernel_version: &str, apparmor: bool) -> Result<Self, String> {
+        let mut numbers = kernel_version.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
+        let kernel = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+        let safe = SAFE_SYSCTLS.into_iter().filter(|(_, since)| kernel >= *since).map(|(name, _)| name);
+        let allowed_sysctls: Vec<_> = safe.chain(unsafe_sysctls.iter().map(String::as_str)).map(dotted).collect();
+        match allowed_sysctls.iter().find(|pattern| namespace_of(pattern).is_none()) {
+            Some(pattern) => Err(format!("allowedUnsafeSysctls: {} is not known to be namespaced", go_quote(pattern))),
+            None => Ok(Self { allowed_sysctls, apparmor }),
+        }
+    }
+
+    /// Rejects a pod whose sysctls are not allowed, or whose AppArmor profile cannot be enforced.
+    pub fn admit(&self, pod: &Pod) -> Result<(), Error> {
+        let namespaces = Namespaces::of(pod);
+        for name in sysctls(pod).keys() {
+            let matches =
+                |pattern: &String| pattern.strip_suffix('*').map_or(pattern == name, |stem| name.starts_with(stem));
+            let problem = match namespace_of(name).filter(|_| self.allowed_sysctls.iter().any(matches)) {
+                None => "not allowlisted",
+                Some(Namespace::Network) if namespaces.network == Scope::Node => "not allowed with host net enabled",
+                Some(Namespace::Ipc) if namespaces.ipc == Scope::Node => "not allowed with host ipc enabled",
+                Some(_) => continue,
+            };
+            return Err(Error::rejected("SysctlForbidden", format!("forbidden sysctl: {} {problem}", go_quote(name))));
+        }
+        for container in pod.declared_containers() {
+            let problem = match Profile::apparmor(pod, container) {
+                Err(problem) => problem,
+                Ok(Some(Profile::RuntimeDefault | Profile::Local(_))) if !self.apparmor => {
+                    "AppArmor is not enabled on the host".into()
+                }
+                Ok(_) => continue,
+            };
+            return Err(Error::rejected("AppArmor", format!("Cannot enforce AppArmor: {problem}")));
+        }
+        Ok(())
+    }
+}
+
+enum Namespace {
+    Network,
+    Ipc,
+}
+
+fn namespace_of(sysctl: &str) -> Option<Namespace> {
+    let ipc = sysctl == "kernel.sem"
+        || ["kernel.shm", "kernel.msg", "fs.mqueue."].iter().any(|stem| sysctl.starts_with(stem));
+    if ipc { Some(Namespace::Ipc) } else { sysctl.starts_with("net.").then_some(Namespace::Network) }
+}

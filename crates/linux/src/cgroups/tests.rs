@@ -1,0 +1,1 @@
+//! The tree, on a directory that stands in for the cgroup file system.
