@@ -1,1 +1,115 @@
-//! The backend for container runtimes that speak CRI.
+//! The backend for container runtimes that speak CRI, such as containerd.
+//!
+//! [`CriRuntime`] uses the stock kubelet's labels, directories and cgroups, so either agent can take over the other's
+//! pods. It never polls a runtime that is well: a pidfd reports each exit, and a failed call starts the watch for the
+//! runtime's return. The agent may be killed between any two steps, so all that it keeps in memory can be read again.
+
+mod actuated;
+pub mod api;
+mod client;
+mod config;
+mod containers;
+mod exits;
+mod health;
+mod images;
+mod labels;
+mod log_files;
+mod node;
+mod observer;
+mod resize;
+mod runtime;
+mod sandboxes;
+mod status;
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use ferrolet_backend::PodStorage;
+use ferrolet_linux::{Enforcement, Host, HostSettings};
+use ferrolet_storage::FileError;
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use crate::client::{CallError, Client};
+use crate::{actuated::Actuated, log_files::LogFiles, node::Inventory, observer::Observer};
+
+/// The kubelet's settings that concern the runtime. The default is the kubelet's.
+#[derive(Debug, Clone, PartialEq)]
+pub struct CriSettings {
+    /// `containerRuntimeEndpoint`.
+    pub endpoint: String,
+    /// `imageServiceEndpoint`, if it is set.
+    pub image_endpoint: Option<String>,
+    /// `runtimeRequestTimeout`.
+    pub request_timeout: Duration,
+    /// `podLogsDir`.
+    pub pod_logs_dir: PathBuf,
+    /// Where each container's log is linked for collectors.
+    pub container_logs_dir: PathBuf,
+    /// The machine's settings.
+    pub host: HostSettings,
+}
+
+impl Default for CriSettings {
+    fn default() -> Self {
+        Self {
+            endpoint: "unix:///run/containerd/containerd.sock".into(),
+            image_endpoint: None,
+            request_timeout: Duration::from_secs(120),
+            pod_logs_dir: "/var/log/pods".into(),
+            container_logs_dir: "/var/log/containers".into(),
+            host: HostSettings::default(),
+        }
+    }
+}
+
+/// Why the backend could not be made.
+#[derive(Debug, thiserror::Error)]
+pub enum SetupError {
+    /// An endpoint is not a local socket.
+    #[error("the runtime endpoint {0:?} is not of the form unix:///path/to/socket")]
+    Endpoint(String),
+    /// The machine or a setting for it cannot be used.
+    #[error(transparent)]
+    Host(#[from] FileError),
+}
+
+/// A real node whose containers a CRI runtime runs.
+pub struct CriRuntime {
+    client: Arc<Client>,
+    host: Arc<Host>,
+    logs: Arc<LogFiles>,
+    storage: Arc<dyn PodStorage>,
+    observer: Observer,
+    actuated: Arc<Actuated>,
+    // These three need the runtime's answer, and are filled when it first gives one.
+    name: OnceCell<String>,
+    enforcement: OnceCell<Arc<Enforcement>>,
+    image_directory: OnceCell<PathBuf>,
+    inventory: Mutex<Inventory>,
+    monitor: OnceLock<AbortOnDropHandle<()>>,
+}
+
+impl CriRuntime {
+    /// Reads the machine and the saved state, which blocks briefly. The runtime need not be up.
+    pub fn new(settings: CriSettings, storage: Arc<dyn PodStorage>) -> Result<Self, SetupError> {
+        let (client, host) = (Client::new(&settings)?, Host::new(settings.host)?);
+        Ok(Self {
+            actuated: Actuated::load(&host.settings.root_dir)?,
+            observer: Observer::new(client.clone()),
+            client,
+            host: host.into(),
+            logs: LogFiles { pods: settings.pod_logs_dir, links: settings.container_logs_dir }.into(),
+            storage,
+            name: OnceCell::new(),
+            enforcement: OnceCell::new(),
+            image_directory: OnceCell::new(),
+            inventory: Mutex::default(),
+            monitor: OnceLock::new(),
+        })
+    }
+}

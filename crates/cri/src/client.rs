@@ -1,0 +1,181 @@
+//! Calls to the runtime. Each has a deadline, and a lost connection is dialled again by the next call.
+
+use std::{error::Error as _, sync::Arc, time::Duration};
+
+use bytes::{Buf, BufMut, Bytes};
+use ferrolet_backend::{Error, error_chain};
+use ferrolet_formats::GoDuration;
+use futures_util::{FutureExt, future::BoxFuture};
+use http::uri::PathAndQuery;
+use prost::Message;
+use tokio::sync::Notify;
+use tonic::{
+    Code, Status,
+    client::Grpc,
+    codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
+    transport::{Channel, Endpoint},
+};
+
+use crate::{CriSettings, SetupError, api::Call};
+
+const LARGEST_MESSAGE: usize = 16 << 20;
+
+/// Why a call failed.
+#[derive(Debug, thiserror::Error)]
+pub enum CallError {
+    /// The runtime is down, hung or still starting, so the outcome is unknown.
+    #[error("{0}")]
+    NoAnswer(String),
+    /// The runtime said no.
+    #[error("{message}")]
+    Refused {
+        /// The kind of refusal.
+        code: Code,
+        /// The runtime's words.
+        message: String,
+    },
+}
+
+impl CallError {
+    /// Whether the runtime refused with this code.
+    pub fn is(&self, wanted: Code) -> bool {
+        matches!(self, Self::Refused { code, .. } if *code == wanted)
+    }
+
+    /// The error of a call that makes something. Whatever the runtime did not find, it is not the thing to be made.
+    pub(crate) fn in_making(self, reason: Option<&'static str>) -> Error {
+        match self {
+            // The call of an agent that was killed holds the name until it has unwound.
+            Self::Refused { message, .. } if !message.contains("is reserved") => Error::Failed { reason, message },
+            unknown => Error::Unavailable(unknown.to_string()),
+        }
+    }
+}
+
+impl From<CallError> for Error {
+    fn from(error: CallError) -> Self {
+        match error {
+            CallError::NoAnswer(message) | CallError::Refused { code: Code::Unavailable, message } => {
+                Self::Unavailable(message)
+            }
+            CallError::Refused { code: Code::NotFound, message } => Self::NotFound(message),
+            CallError::Refused { message, .. } => Self::failed(message),
+        }
+    }
+}
+
+/// A connection to the runtime and its image service.
+pub struct Client {
+    runtime: Service,
+    images: Service,
+    /// `runtimeRequestTimeout`.
+    pub(crate) timeout: Duration,
+    /// Signalled by any sign that the runtime is unwell.
+    pub(crate) trouble: Notify,
+}
+
+#[derive(Clone)]
+struct Service {
+    address: String,
+    channel: Channel,
+}
+
+impl Service {
+    fn new(address: &str) -> Result<Self, SetupError> {
+        let path = address.strip_prefix("unix://").unwrap_or(address);
+        let endpoint = Endpoint::from_shared(format!("unix://{path}")).ok().filter(|_| path.starts_with('/'));
+        let channel = endpoint.ok_or_else(|| SetupError::Endpoint(address.into()))?.connect_lazy();
+        Ok(Self { address: address.into(), channel })
+    }
+}
+
+impl Client {
+    pub(crate) fn new(settings: &CriSettings) -> Result<Arc<Self>, SetupError> {
+        let runtime = Service::new(&settings.endpoint)?;
+        let images = settings.image_endpoint.as_deref().map_or_else(|| Ok(runtime.clone()), Service::new)?;
+        Ok(Arc::new(Self { runtime, images, timeout: settings.request_timeout, trouble: Notify::new() }))
+    }
+
+    /// Makes a call with the usual deadline.
+    pub fn call<C: Call>(&self, request: C) -> impl Future<Output = Result<C::Answer, CallError>> + use<'_, C> {
+        self.call_within(request, self.timeout)
+    }
+
+    /// Makes a call that may take as long as `limit`. `Duration::MAX` is no limit.
+    pub fn call_within<C: Call>(
+        &self,
+        request: C,
+        limit: Duration,
+    ) -> impl Future<Output = Result<C::Answer, CallError>> + use<'_, C> {
+        let unreadable = |error| CallError::NoAnswer(format!("the answer to {} is unreadable: {error}", C::PATH));
+        self.send(C::PATH, request.encode_to_vec(), limit)
+            .map(move |answer| C::Answer::decode(answer?).map_err(unreadable))
+    }
+
+    /// All calls share this one copy of the gRPC machinery.
+    fn send(&self, path: &'static str, request: Vec<u8>, limit: Duration) -> BoxFuture<'_, Result<Bytes, CallError>> {
+        let service = if path.contains("ImageService") { &self.images } else { &self.runtime };
+        let mut grpc = Grpc::new(service.channel.clone()).max_decoding_message_size(LARGEST_MESSAGE);
+        Box::pin(async move {
+            let exchange = async {
+                grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
+                grpc.unary(tonic::Request::new(request), PathAndQuery::from_static(path), Encoded).await
+            };
+            let cause = match tokio::time::timeout(limit, exchange).await {
+                Ok(Ok(answer)) => return Ok(answer.into_inner()),
+                // Only a status that was made on this side has a source.
+                Ok(Err(status)) => match (status.source(), status.message()) {
+                    (Some(cause), _) => error_chain(cause),
+                    (None, starting) if starting.ends_with("server is not initialized yet") => starting.into(),
+                    (None, message) => return Err(CallError::Refused { code: status.code(), message: message.into() }),
+                },
+                Err(_) => format!("timed out after {}", GoDuration(limit)),
+            };
+            self.trouble.notify_one();
+            let method = path.rsplit('/').next().unwrap_or(path);
+            Err(CallError::NoAnswer(format!("no answer to {method} from {}: {cause}", service.address)))
+        })
+    }
+}
+
+/// A time limit in the protocol's unit, rounded up, since 0 means "at once" or "never".
+pub fn whole_seconds(limit: Duration) -> i64 {
+    limit.as_nanos().div_ceil(1_000_000_000).try_into().unwrap_or(i64::MAX)
+}
+
+/// Carries messages that are already encoded.
+struct Encoded;
+
+impl Codec for Encoded {
+    type Encode = Vec<u8>;
+    type Decode = Bytes;
+    type Encoder = Self;
+    type Decoder = Self;
+
+    fn encoder(&mut self) -> Self {
+        Self
+    }
+
+    fn decoder(&mut self) -> Self {
+        Self
+    }
+}
+
+impl Encoder for Encoded {
+    type Item = Vec<u8>;
+    type Error = Status;
+
+    fn encode(&mut self, message: Vec<u8>, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
+        buffer.put_slice(&message);
+        Ok(())
+    }
+}
+
+impl Decoder for Encoded {
+    type Item = Bytes;
+    type Error = Status;
+
+    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
+        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
+    }
+}
