@@ -76,8 +76,10 @@ impl<'a> File<'a> {
 
     fn apply(&self, values: &mut Values) -> Result<(), ConfigError> {
         for (field, expected) in HEADER {
-            if self.document.value[field] != expected {
-                return Err(ConfigError::invalid(self.place(field), format!("must be {expected}")));
+            let found = self.document.value[field].as_str();
+            if found != Some(expected) {
+                let found = found.map_or("but is missing".to_owned(), |found| format!("not {found:?}"));
+                return Err(ConfigError::invalid(self.place(field), format!("must be {expected}, {found}")));
             }
         }
         values.warnings.extend(self.document.warnings.iter().map(|text| format!("{}: {text}", self.path.display())));

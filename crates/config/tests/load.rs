@@ -265,7 +265,7 @@ fn a_bad_file_gets_its_line_field_and_cause() {
         ("tlsCertFile: /a", "line 3: tlsCertFile: needs tlsPrivateKeyFile too"),
         ("featureGates: {Nothing: true}", "line 3: featureGates.Nothing: unknown feature gate"),
         ("registerWithTaints: [{key: a}]", "line 3: registerWithTaints: missing field `effect`"),
-        ("kind: Pod", "line 3: kind: must be KubeletConfiguration"),
+        ("kind: Pod", "line 3: kind: must be KubeletConfiguration, not \"Pod\""),
         ("a: b: c", "line 3: "),
     ] {
         let error = run(&[("main.yaml", file)], "").unwrap_err();
