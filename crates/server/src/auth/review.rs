@@ -2,13 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use ferrolet_api::{Client, Error};
+use ferrolet_api::{Client, Error, Limiter};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::{
-    sync::Mutex,
-    time::{Instant, sleep_until},
-};
 
 use super::{
     cache::{Cache, Key},
@@ -18,9 +14,8 @@ use crate::ServerSettings;
 
 /// A token that was refused may be one that the API server has not heard of yet.
 const REFUSED_TOKEN_TTL: Duration = Duration::from_secs(10);
-/// The least time between two reviews of one kind. Reviews share the node's rate limit, and anyone can cause one.
-const SPACING: Duration = Duration::from_millis(50);
-/// How many reviews of one kind may be made without spacing after a quiet spell.
+/// How often reviews of one kind may be made. They share the node's rate limit, and anyone can cause one.
+const PER_SECOND: u32 = 10;
 const BURST: u32 = 50;
 
 /// The answer to either kind of review.
@@ -43,8 +38,8 @@ pub(super) struct Reviewer {
     node_name: String,
     users: Cache<Option<Arc<User>>>,
     permissions: Cache<bool>,
-    token_pace: Pace,
-    permission_pace: Pace,
+    token_pace: Limiter,
+    permission_pace: Limiter,
     token_ttl: Duration,
     allowed_ttl: Duration,
     denied_ttl: Duration,
@@ -57,8 +52,8 @@ impl Reviewer {
             node_name,
             users: Cache::default(),
             permissions: Cache::default(),
-            token_pace: Pace::default(),
-            permission_pace: Pace::default(),
+            token_pace: Limiter::new(PER_SECOND, BURST),
+            permission_pace: Limiter::new(PER_SECOND, BURST),
             token_ttl: settings.token_ttl,
             allowed_ttl: settings.allowed_ttl,
             denied_ttl: settings.denied_ttl,
@@ -68,9 +63,10 @@ impl Reviewer {
     /// Whose token this is, if anybody's.
     pub async fn user_of(&self, token: &str) -> Result<Option<Arc<User>>, Error> {
         let key = Key::of(token);
-        if let Some(user) = self.token_pace.turn_unless(|| self.users.get(key)).await {
+        if let Some(user) = self.users.get(key) {
             return Ok(user);
         }
+        self.token_pace.take().await;
         let review =
             json!({ "apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": { "token": token } });
         let verdict = self.ask("/apis/authentication.k8s.io/v1/tokenreviews", &review).await?;
@@ -100,9 +96,10 @@ impl Reviewer {
             },
         });
         let key = Key::of(&review.to_string());
-        if let Some(allowed) = self.permission_pace.turn_unless(|| self.permissions.get(key)).await {
+        if let Some(allowed) = self.permissions.get(key) {
             return Ok(allowed);
         }
+        self.permission_pace.take().await;
         let allowed = self.ask("/apis/authorization.k8s.io/v1/subjectaccessreviews", &review).await?.allowed;
         self.permissions.put(key, allowed, if allowed { self.allowed_ttl } else { self.denied_ttl });
         Ok(allowed)
@@ -110,44 +107,5 @@ impl Reviewer {
 
     async fn ask(&self, path: &str, review: &Value) -> Result<Verdict, Error> {
         Ok(self.client.create::<Review>(path, review).await?.status)
-    }
-}
-
-/// Holds the time at which the burst will be whole again. A client that hangs up while it waits uses no turn.
-#[derive(Default)]
-struct Pace(Mutex<Option<Instant>>);
-
-impl Pace {
-    /// Waits for a turn to ask, unless the answer is known, or becomes known in the queue.
-    async fn turn_unless<T>(&self, known: impl Fn() -> Option<T>) -> Option<T> {
-        if let Some(answer) = known() {
-            return Some(answer);
-        }
-        let mut rested = self.0.lock().await;
-        if let Some(answer) = known() {
-            return Some(answer);
-        }
-        let now = Instant::now();
-        let next = rested.map_or(now, |rested| rested.max(now)) + SPACING;
-        if next - now > SPACING * BURST {
-            sleep_until(next - SPACING * BURST).await;
-        }
-        *rested = Some(next);
-        None
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test(start_paused = true)]
-    async fn turns_are_spaced_once_the_burst_is_spent() {
-        let (pace, start) = (Pace::default(), Instant::now());
-        for _ in 0..BURST + 10 {
-            assert_eq!(pace.turn_unless(|| None::<()>).await, None);
-        }
-        assert_eq!(pace.turn_unless(|| Some(())).await, Some(()));
-        assert_eq!(start.elapsed(), SPACING * 10);
     }
 }
