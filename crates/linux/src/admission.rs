@@ -80,3 +80,48 @@ fn namespace_of(sysctl: &str) -> Option<Namespace> {
         || ["kernel.shm", "kernel.msg", "fs.mqueue."].iter().any(|stem| sysctl.starts_with(stem));
     if ipc { Some(Namespace::Ipc) } else { sysctl.starts_with("net.").then_some(Namespace::Network) }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::testing::pod;
+
+    fn verdict(admission: &HostAdmission, spec: Value) -> String {
+        admission.admit(&pod(spec)).map_or_else(|error| error.to_string(), |()| "admitted".into())
+    }
+
+    #[test]
+    fn sysctls_must_be_allowed_and_stay_in_the_pod() {
+        let allowed = ["kernel.msg*", "net.ipv4.conf.eth0/1.rp_filter"].map(String::from);
+        let admission = HostAdmission::new(&allowed, "4.9.0-13-amd64", false).unwrap();
+        for (name, shared, expected) in [
+            ("net.ipv4.tcp_fin_timeout", "hostIPC", "admitted"),
+            ("net/ipv4/conf/eth0.1/rp_filter", "hostIPC", "admitted"),
+            ("kernel.msgmax", "hostNetwork", "admitted"),
+            ("net.ipv4.tcp_rmem", "hostIPC", "forbidden sysctl: \"net.ipv4.tcp_rmem\" not allowlisted"),
+            ("vm.swappiness", "hostIPC", "not allowlisted"),
+            ("kernel.msgmax", "hostIPC", "not allowed with host ipc enabled"),
+            ("net.ipv4.tcp_syncookies", "hostNetwork", "not allowed with host net enabled"),
+        ] {
+            let spec = json!({shared: true, "securityContext": {"sysctls": [{"name": name, "value": "1"}]}});
+            assert!(verdict(&admission, spec).ends_with(expected), "{name}");
+        }
+        for pattern in ["*", "kernel.*", "vm.swappiness"] {
+            assert!(HostAdmission::new(&[pattern.into()], "6.1", false).is_err(), "{pattern}");
+        }
+    }
+
+    #[test]
+    fn a_profile_needs_apparmor() {
+        for (kind, apparmor, expected) in [
+            ("RuntimeDefault", true, "admitted"),
+            ("Unconfined", false, "admitted"),
+            ("RuntimeDefault", false, "Cannot enforce AppArmor: AppArmor is not enabled on the host"),
+        ] {
+            let spec = json!({"securityContext": {"appArmorProfile": {"type": kind}}});
+            assert_eq!(verdict(&HostAdmission::new(&[], "6.1", apparmor).unwrap(), spec), expected);
+        }
+    }
+}

@@ -14,6 +14,8 @@ pub mod pressure;
 pub mod spec;
 pub mod startup;
 mod sys;
+#[cfg(test)]
+mod testing;
 mod user_namespace;
 
 pub use address::{AddressError, node_ips};

@@ -4,6 +4,8 @@ mod dns;
 mod network;
 mod resources;
 mod security;
+#[cfg(test)]
+mod tests;
 
 pub use dns::{Dns, DnsSettings};
 pub use network::{HOSTS_PATH, HostName, PortMapping, hosts_file, needs_hosts_file, port_mappings};
