@@ -202,3 +202,51 @@ fn read_or_set_aside<T>(path: &Path, decode: impl Fn(&[u8]) -> Option<T>) -> Res
     }
     Ok(decoded)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn pod(status: serde_json::Value) -> Pod {
+        let container = json!({"name": "container1", "resources": {"requests": {"cpu": "1Ki", "memory": "1Ki"}}});
+        serde_json::from_value(
+            json!({"metadata": {"uid": "pod1"}, "spec": {"containers": [container]}, "status": status}),
+        )
+        .unwrap()
+    }
+
+    #[tokio::test]
+    async fn the_files_are_the_kubelets_and_are_read_back() {
+        let (root, pod) = (tempfile::tempdir().unwrap(), pod(json!({})));
+        Actuated::load(root.path()).unwrap().record(&pod, &pod.containers()[0]).await;
+        for name in [ACTUATED, ALLOCATED] {
+            assert!(fs::read_to_string(root.path().join(name)).unwrap().ends_with(r#","checksum":1178570812}"#));
+        }
+        assert_eq!(Actuated::load(root.path()).unwrap().get("pod1", "container1"), pod.containers()[0].resources);
+    }
+
+    #[tokio::test]
+    async fn damaged_files_are_set_aside_and_the_record_is_rebuilt_from_the_status() {
+        let root = tempfile::tempdir().unwrap();
+        let files = [
+            (ACTUATED, r#"{"data":"{}","checksum":1}"#, false),
+            (ALLOCATED, "", false),
+            ("cpu_manager_state", "{damaged", false),
+            ("memory_manager_state", r#"{"policyName":"None","machineState":{},"checksum":4236770233}"#, true),
+        ];
+        files.iter().for_each(|(name, content, _)| fs::write(root.path().join(name), content).unwrap());
+        let actuated = Actuated::load(root.path()).unwrap();
+        for (name, _, sound) in files {
+            let path = root.path().join(name);
+            assert_eq!((path.exists(), path.with_extension("damaged").exists()), (sound, !sound), "{name}");
+        }
+
+        let published =
+            json!({"name": "container1", "state": {"running": {}}, "resources": {"requests": {"cpu": "1"}}});
+        let resizing = pod(json!({"containerStatuses": [published]}));
+        actuated.adopt(&resizing);
+        assert!(actuated.differs(&resizing, &resizing.containers()[0]));
+    }
+}

@@ -22,12 +22,12 @@ pub async fn network_problem(client: &Client) -> Result<Option<String>> {
     };
     match problem("RuntimeReady") {
         Some(problem) => Err(down(problem)),
-        None => Ok(problem("NetworkReady").map(|problem| format!("container runtime network not ready: {problem}"))),
+        None => Ok(problem("NetworkReady")),
     }
 }
 
 pub fn down(cause: impl std::fmt::Display) -> Error {
-    Error::Unavailable(format!("container runtime is down: {cause}"))
+    Error::Unavailable(cause.to_string())
 }
 
 /// Sleeps while all is well. After a sign of trouble it looks until all is well again, and reports each change.

@@ -39,7 +39,7 @@ pub async fn container_facts(
 ) -> Result<ContainerFacts, CallError> {
     let mut status = of_container(client, &listed.id).await?;
     for _ in 0..OOM_NOTICE_TRIES {
-        let age = Timestamp::now().duration_since(time(status.finished_at)).unsigned_abs();
+        let age = Timestamp::now().duration_since(time(status.finished_at)).try_into().unwrap_or(Duration::ZERO);
         if stopped || status.exit_code != KILLED || status.reason != "Error" || age > OOM_NOTICE_WAIT * OOM_NOTICE_TRIES
         {
             break;
@@ -95,9 +95,10 @@ impl ContainerStatus {
     /// creates a task and then starts it. A call that was cut during the second step may have run the program, so that
     /// stays a failure: no program runs twice.
     pub(crate) fn was_abandoned(&self) -> bool {
-        self.reason == "StartError"
-            && self.message.starts_with("failed to create containerd task")
-            && self.message.contains("context canceled")
+        let Some(cause) = self.message.strip_prefix("failed to create containerd task") else { return false };
+        // Cancelling also kills the program that launches the shim.
+        let launcher_killed = cause.contains("failed to start shim") && cause.contains("signal: killed");
+        self.reason == "StartError" && (cause.contains("context canceled") || launcher_killed)
     }
 
     /// Where on the node the container writes its termination message.
