@@ -23,6 +23,7 @@ use ferrolet_backend::NodeBackend;
 use self::state::State;
 pub use self::{
     handle::{NodeHandle, TaintError},
+    rules::resources::allocatable,
     settings::{HeartbeatSettings, Reservation},
     view::NodeView,
 };

@@ -72,7 +72,7 @@ impl HeartbeatSettings {
             ips: Vec::new(),
             provided_node_ip: None,
             port: 10250,
-            kubelet_version: concat!("v1.34.0+ferrolet.", env!("CARGO_PKG_VERSION")).to_owned(),
+            kubelet_version: concat!("v1.34.3+ferrolet.", env!("CARGO_PKG_VERSION")).to_owned(),
             reserved: Vec::new(),
             max_images: Some(50),
             pod_cidrs: Vec::new(),

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use crate::{
     roster::Role,
-    status::{ContainerView, PodView, Shown, container_statuses, published_runs},
+    status::{ContainerView, PodView, Shown, container_statuses, published_handle, published_runs},
     stop::Failure,
     time::Now,
 };
@@ -38,6 +38,8 @@ pub enum Submission {
 pub struct Provided {
     /// Whether the provider has the pod.
     pub submission: Submission,
+    /// The provider's own name for the pod.
+    pub handle: Option<String>,
     /// The pod's own addresses, if it has any.
     pub ips: Vec<IpAddr>,
     containers: Vec<Known>,
@@ -70,6 +72,7 @@ impl Provided {
                 Known { run: run.unwrap_or_default(), previous: runs.next().map(Box::new), waiting: None, ready }
             })
             .collect();
+        let handle = pod.status.as_ref().and_then(published_handle);
         let has_run = containers.iter().any(|known| known.run.state != ContainerState::Created);
         let own_ips = pod
             .status
@@ -77,7 +80,8 @@ impl Provided {
             .filter(|status| status.pod_ip != status.host_ip)
             .flat_map(|status| status.pod_ips.or_empty());
         Self {
-            submission: if has_run { Submission::Yes } else { submission },
+            submission: if has_run || handle.is_some() { Submission::Yes } else { submission },
+            handle,
             ips: own_ips.filter_map(|ip| ip.ip.parse().ok()).collect(),
             containers,
             unknown_since: None,
@@ -105,14 +109,14 @@ impl Provided {
             Observed::Unknown => now.instant - *self.unknown_since.get_or_insert(now.instant) >= patience,
         };
         let age = pod.metadata.creation_timestamp.as_ref().map(|created| now.since(created.0));
-        let expected = self.containers.iter().any(|known| known.run.is_running()) || age.is_none_or(|age| age > YOUTH);
+        let expected = self.is_running() || age.is_none_or(|age| age > YOUTH);
         if gone && self.submission == Submission::Maybe {
             (self.submission, self.unknown_since) = (Submission::No, None);
         } else if gone && self.submission == Submission::Yes && expected && !self.ended {
             let message = "The pod status was not found and may have been deleted from the provider";
             self.fail(Failure::new("NotFound", message));
             let message = "Container was not found and was likely deleted";
-            self.end(|started| Exit {
+            self.end_with(|started| Exit {
                 code: -137,
                 reason: "NotFound".into(),
                 ..Exit::unknown(message, started, now.wall)
@@ -141,7 +145,7 @@ impl Provided {
         };
         let over = regular.iter().all(|known| known.run.ended().is_some())
             || pod.init_containers().iter().zip(init).any(failed);
-        self.ended = over && !self.containers.iter().any(|known| known.run.is_running());
+        self.ended = over && !self.is_running();
     }
 
     /// Notes that the node fails the pod. The first reason stands, and a published end is not explained anew.
@@ -151,15 +155,18 @@ impl Provided {
         }
     }
 
-    /// Notes that the provider no longer has the pod. An exit code that it did not report is not made up.
-    pub fn deleted(&mut self, now: Timestamp) {
-        self.submission = Submission::No;
-        self.end(|started| {
-            Exit::unknown("The container could not be located when the pod was terminated", started, now)
-        });
+    /// Whether any container was running when the provider last said.
+    pub fn is_running(&self) -> bool {
+        self.containers.iter().any(|known| known.run.is_running())
     }
 
-    fn end(&mut self, exit: impl Fn(Option<Timestamp>) -> Exit) {
+    /// Notes that nothing of the pod runs or will. An exit code that the provider did not report is not made up.
+    pub fn end(&mut self, now: Timestamp) {
+        let message = "The container could not be located when the pod was terminated";
+        self.end_with(|started| Exit::unknown(message, started, now));
+    }
+
+    fn end_with(&mut self, exit: impl Fn(Option<Timestamp>) -> Exit) {
         self.ended = true;
         for known in &mut self.containers {
             if let ContainerState::Running { started } = known.run.state {
@@ -196,6 +203,7 @@ impl Provided {
             ended: self.ended,
             failure: self.failure.as_ref(),
             resizing: None,
+            handle: self.handle.as_deref(),
         }
     }
 }

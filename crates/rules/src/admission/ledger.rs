@@ -143,6 +143,11 @@ impl Ledger {
         Some(charge)
     }
 
+    /// Whether a pod is charged.
+    pub fn holds(&self, uid: &str) -> bool {
+        self.charges.contains_key(uid)
+    }
+
     /// Notes that a pod has begun to stop.
     pub fn mark_leaving(&mut self, uid: &str) {
         if let Some(charge) = self.charges.get_mut(uid) {

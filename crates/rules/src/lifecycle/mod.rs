@@ -18,7 +18,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 pub use action::{Action, Done, Lane, Plan, Slot};
 use ferrolet_backend::{
     Capabilities, ContainerId, Image, OrEmpty, PodExt, SandboxFacts, SandboxId,
-    api::{Container, Pod},
+    api::{Container, Pod, PodStatus},
 };
 use member::Member;
 use tokio::time::Instant;
@@ -58,6 +58,8 @@ pub struct Lifecycle {
     volumes: Vec<VolumeState>,
     network_problem: Option<String>,
     observed: bool,
+    /// What an earlier agent published for a static pod, until there are runs to apply it to.
+    inheritance: Option<Arc<PodStatus>>,
     prepared: bool,
     ending: Option<Ending>,
     stage: Stage,
@@ -138,6 +140,7 @@ impl Lifecycle {
             volumes: vec![VolumeState::Missing; pod.volumes().len()],
             network_problem: None,
             observed: false,
+            inheritance: None,
             prepared: false,
             ending: None,
             stage: Stage::Active,
@@ -249,14 +252,9 @@ impl Lifecycle {
         self.sandboxes.last().map_or(0, |sandbox| sandbox.facts.attempt)
     }
 
-    /// The pod's own addresses; none if it has the node's.
-    pub fn ips(&self) -> &[IpAddr] {
-        if self.has_own_network() { &self.ips } else { &[] }
-    }
-
-    /// Whether the pod has addresses of its own.
-    pub fn has_own_network(&self) -> bool {
-        self.capabilities.sandboxes && !self.pod.host_network()
+    /// The pod's addresses, unless it has the node's.
+    pub fn own_ips(&self) -> Option<&[IpAddr]> {
+        (self.capabilities.sandboxes && !self.pod.host_network()).then_some(&self.ips)
     }
 
     /// The events since the last call.

@@ -1,6 +1,6 @@
 //! Taking in facts: from the runtime, and from the status that an earlier agent published.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use ferrolet_backend::{
     ContainerFacts, ContainerState, OrEmpty, PodExt, PodFacts,
@@ -27,11 +27,20 @@ impl Lifecycle {
             self.members[slot].latest = runs.next();
             self.members[slot].previous = runs.next().map(Box::new);
         }
-        self.inherit(status);
+        self.take_verdicts(status);
+    }
+
+    /// Takes what an earlier agent published in a static pod's mirror, which may turn up before or after the facts.
+    pub fn inherit(&mut self, status: Arc<PodStatus>) {
+        if self.observed {
+            self.take_verdicts(&status);
+        } else {
+            self.inheritance = Some(status);
+        }
     }
 
     /// Takes over what an earlier agent's hooks and probes found about runs that are still going.
-    pub fn inherit(&mut self, status: &PodStatus) {
+    fn take_verdicts(&mut self, status: &PodStatus) {
         for published in container_statuses(status) {
             let Some(slot) = self.slot_of(&published.name) else { continue };
             if let Some(run) = self.members[slot].latest.as_mut().filter(|run| shows_running(published, run)) {
@@ -73,6 +82,9 @@ impl Lifecycle {
         });
         self.strays = strays.collect();
         self.observed = true;
+        if let Some(status) = self.inheritance.take() {
+            self.take_verdicts(&status);
+        }
     }
 
     /// Matches a container's runs, newest first, with those remembered, and gives back the ones not worth keeping.

@@ -135,9 +135,7 @@ impl Lifecycle {
                 member.image.take_if(|_| reason != "CreateContainerConfigError");
                 ("Failed", format!("Error: {error}"))
             }
-            Action::Prepare => {
-                (reason("FailedCreatePodContainer"), format!("unable to ensure pod container exists: {error}"))
-            }
+            Action::Prepare => (reason("FailedCreatePodContainer"), error.to_string()),
             Action::CreateSandbox { .. } => {
                 ("FailedCreatePodSandBox", format!("Failed to create pod sandbox: {error}"))
             }

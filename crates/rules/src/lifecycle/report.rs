@@ -25,9 +25,10 @@ impl Lifecycle {
             runtime_name: &self.capabilities.runtime_name,
             containers: self.slots().map(|slot| self.container_view(slot, now)).collect(),
             sandbox_ready: self.usable_sandbox().is_some(),
-            ips: self.has_own_network().then_some(&self.ips),
+            ips: self.own_ips(),
             ended: self.stage >= Stage::Ended,
             failure,
+            handle: None,
             resizing: (resizing && self.ending.is_none()).then_some(self.resize_error.as_deref()),
         })
     }

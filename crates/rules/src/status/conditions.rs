@@ -15,7 +15,10 @@ pub const RESIZE_PENDING: &str = "PodResizePending";
 pub const RESIZE_IN_PROGRESS: &str = "PodResizeInProgress";
 /// Others write this one too, so the node adds it and never removes it.
 pub(super) const DISRUPTION_TARGET: &str = "DisruptionTarget";
-pub(super) const OWN: [&str; 7] = [
+/// Its message keeps a provider's name for the pod. An annotation would let the pod's owner name another's job.
+const SUBMITTED: &str = "ProviderAccepted";
+pub(super) const OWN: [&str; 8] = [
+    SUBMITTED,
     RESIZE_PENDING,
     RESIZE_IN_PROGRESS,
     "PodReadyToStartContainers",
@@ -37,6 +40,7 @@ pub(super) fn conditions(view: &PodView<'_>, phase: Phase, around: Surroundings<
     let disruption = view.failure.filter(|failure| failure.disruption && view.ended);
     let findings = [
         (DISRUPTION_TARGET, disruption.map(|failure| Finding(true, "TerminationByKubelet", failure.message.clone()))),
+        (SUBMITTED, view.handle.map(|handle| Finding(true, "", handle.to_owned()))),
         (RESIZE_PENDING, around.resize_pending.map(|pending| Finding(true, pending.reason, pending.message.clone()))),
         (
             RESIZE_IN_PROGRESS,
@@ -126,4 +130,9 @@ pub fn has_condition(status: &PodStatus, kind: &str) -> bool {
 /// Whether a status says that the pod should get traffic.
 pub fn is_ready(status: &PodStatus) -> bool {
     has_condition(status, "Ready")
+}
+
+/// The provider's own name for the pod, as an earlier agent published it.
+pub fn published_handle(status: &PodStatus) -> Option<String> {
+    find(status, SUBMITTED)?.message.clone()
 }

@@ -6,7 +6,7 @@ mod patch;
 
 use std::net::IpAddr;
 
-pub use conditions::{RESIZE_IN_PROGRESS, RESIZE_PENDING, has_condition, is_ready};
+pub use conditions::{RESIZE_IN_PROGRESS, RESIZE_PENDING, has_condition, is_ready, published_handle};
 pub use containers::{ContainerView, Shown, container_statuses, published_runs};
 use ferrolet_backend::{
     Timestamp,
@@ -35,6 +35,8 @@ pub struct PodView<'a> {
     pub failure: Option<&'a Failure>,
     /// Present while a resize is being applied, with its last error.
     pub resizing: Option<Option<&'a str>>,
+    /// A provider's own name for the pod.
+    pub handle: Option<&'a str>,
 }
 
 /// What a status depends on beside the pod's own facts.
@@ -113,15 +115,8 @@ impl PodView<'_> {
 }
 
 /// The status of a pod that the node has not let in: refused for good if there is a failure, else waiting.
-pub fn unadmitted(
-    pod: &Pod,
-    reason: &str,
-    message: String,
-    failed: bool,
-    previous: &PodStatus,
-    now: Timestamp,
-) -> PodStatus {
-    let status = common(pod, previous, now);
+pub fn unadmitted(pod: &Pod, reason: &str, message: String, failed: bool, now: Timestamp) -> PodStatus {
+    let status = common(pod, &PodStatus::default(), now);
     PodStatus {
         phase: Some(format!("{:?}", if failed { Phase::Failed } else { Phase::Pending })),
         reason: Some(reason.to_owned()),

@@ -1,0 +1,83 @@
+//! The kubelet: a node over a CRI runtime on this machine.
+
+mod static_pods;
+mod translate;
+
+use std::{ffi::OsString, io::Write, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use ferrolet_config::{Invocation, Settings};
+use ferrolet_cri::CriRuntime;
+use ferrolet_linux::{
+    machine::{self, Size},
+    startup::{self, LockFile},
+};
+use ferrolet_node::{Backend, Client, ClientOptions, Node, Server};
+use ferrolet_volumes::HostVolumes;
+
+use crate::{logging, process};
+
+pub fn main(arguments: Vec<OsString>) -> Result<()> {
+    match ferrolet_config::load(arguments)? {
+        Invocation::Print(text) => Ok(writeln!(std::io::stdout(), "{}", text.trim_end())?),
+        Invocation::Run { settings, warnings } => {
+            logging::start(settings.process.log_format, settings.process.verbosity);
+            warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+            process::block_on(run(settings))
+        }
+    }
+}
+
+async fn run(settings: Box<Settings>) -> Result<()> {
+    ensure!(rustix::process::geteuid().is_root(), "a kubelet needs root, for its mounts and cgroups");
+    let name = settings.node.hostname_override.clone().unwrap_or_else(machine::host_name);
+    // What can be wrong in the settings is found before anything on the machine is changed.
+    let client = match &settings.api.kubeconfig {
+        Some(file) => {
+            let options = ClientOptions {
+                qps: settings.api.calls.per_second,
+                burst: settings.api.calls.burst,
+                ..Default::default()
+            };
+            Some(
+                Client::from_kubeconfig(file, options)
+                    .await
+                    .with_context(|| format!("--kubeconfig {}", file.display()))?,
+            )
+        }
+        None => None,
+    };
+    let mut node_settings = translate::node(&settings, &name)?;
+    let lock = settings.process.lock_file.as_deref().map(LockFile::acquire).transpose()?;
+    let server = Server::bind(translate::server(&settings, &name)?).await?;
+    prepare_machine(&settings)?;
+
+    let volumes = HostVolumes::new(translate::volumes(&settings, &Size::read()?))?;
+    let runtime = Arc::new(CriRuntime::new(translate::runtime(&settings), Arc::new(volumes))?);
+    node_settings.static_sources = static_pods::sources(&settings, &name, &runtime)?;
+    tracing::info!(node = name, version = env!("CARGO_PKG_VERSION"), standalone = client.is_none(), "starting");
+    let node = Node::new(Backend::Containers(runtime), client, Some(server), node_settings);
+    let lock_wanted = settings.process.exit_on_lock_contention;
+    drop(settings);
+
+    startup::notify_ready();
+    // The watchdog is fed from the thread that does all the work, so it starves if that thread is stuck.
+    tokio::spawn(startup::feed_watchdog(|| true));
+    process::run_node(node, async {
+        match lock.as_ref().filter(|_| lock_wanted) {
+            Some(lock) => Ok(lock.contended().await?),
+            None => std::future::pending().await,
+        }
+    })
+    .await
+}
+
+fn prepare_machine(settings: &Settings) -> Result<()> {
+    if settings.cgroups.fail_swap_on {
+        startup::refuse_swap()?;
+    }
+    startup::tune_kernel(settings.process.protect_kernel_defaults)?;
+    startup::set_oom_score(settings.process.oom_score_adj);
+    startup::set_open_file_limit(settings.process.max_open_files);
+    Ok(())
+}

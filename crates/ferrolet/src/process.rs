@@ -1,0 +1,76 @@
+//! What every long-running command shares: its one thread, its memory, and its way out.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ferrolet_node::Node;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// How long calls that create something get to finish when the agent is told to exit.
+const EXIT_GRACE: Duration = Duration::from_secs(5);
+/// How often memory that a burst has freed is given back to the kernel.
+const TRIM_PERIOD: Duration = Duration::from_secs(10);
+
+/// Runs `work` on this thread. File and cgroup I/O goes to a few short-lived others.
+pub fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
+    allocator::use_one_arena();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(16)
+        .thread_keep_alive(Duration::from_secs(2))
+        .build()
+        .context("cannot start the async runtime")?;
+    runtime.spawn(async {
+        loop {
+            tokio::time::sleep(TRIM_PERIOD).await;
+            allocator::trim();
+        }
+    });
+    let outcome = runtime.block_on(Box::pin(work));
+    // A thread that hangs on a dead mount must not keep the process alive.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Runs a node until a signal comes or `until` resolves. Its pods are left running.
+pub async fn run_node(node: Node, until: impl Future<Output = Result<()>>) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let control = node.control();
+    let leave = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            outcome = until => outcome?,
+        }
+        tracing::info!("exiting; pods keep running");
+        if tokio::time::timeout(EXIT_GRACE, control.quiesce()).await.is_err() {
+            tracing::warn!("a call to the backend is still under way; the next agent will find out how it ended");
+        }
+        Ok(())
+    };
+    tokio::select! {
+        outcome = leave => outcome,
+        () = node.run() => Ok(()),
+    }
+}
+
+/// glibc keeps an arena for each thread, and freed pages for good, unless it is told otherwise.
+#[cfg(target_env = "gnu")]
+#[expect(unsafe_code, reason = "glibc's tuning calls have no safe wrapper")]
+mod allocator {
+    pub fn use_one_arena() {
+        // SAFETY: mallopt takes two integers, and is called before there is a second thread.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    }
+
+    pub fn trim() {
+        // SAFETY: malloc_trim takes an integer and is thread-safe.
+        unsafe { libc::malloc_trim(0) };
+    }
+}
+
+#[cfg(not(target_env = "gnu"))]
+mod allocator {
+    pub fn use_one_arena() {}
+    pub fn trim() {}
+}

@@ -1,0 +1,199 @@
+//! Drives one pod on a container runtime: reads its facts, asks the lifecycle for a plan, and keeps exactly the
+//! plan's steps under way. Every wake-up leads to the same pass, so start-up, retry and update are one path.
+
+mod probes;
+mod pull;
+mod steps;
+mod volumes;
+
+use std::sync::Arc;
+
+use ferrolet_api::Subject;
+use ferrolet_backend::{ContainerRuntime, PodFacts, Result};
+use ferrolet_resolve::References;
+use ferrolet_rules::{
+    lifecycle::{Action, Lifecycle, Notice, Stage},
+    time::Backoff,
+};
+use futures_util::future::{BoxFuture, OptionFuture};
+pub(crate) use pull::PullQueue;
+use steps::{Progress, Site};
+use tokio::{task::JoinSet, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    clock::{jittered, sleep_until},
+    pod::Tenancy,
+};
+
+struct Worker {
+    tenancy: Tenancy,
+    site: Arc<Site>,
+    life: Lifecycle,
+    /// Keeps the ConfigMaps and Secrets that the pod names at hand, until it stops.
+    references: Option<References>,
+    steps: JoinSet<(Action, Progress)>,
+    cancels: Vec<(Action, CancellationToken)>,
+    /// Whether something may have changed since the last read of the facts began.
+    stale: bool,
+    reading: Option<BoxFuture<'static, Result<PodFacts>>>,
+    read_failures: u32,
+    /// When the facts are read again if nothing happens.
+    read_at: Option<Instant>,
+}
+
+/// Returns when nothing is left of the pod.
+pub(crate) async fn drive(runtime: Arc<dyn ContainerRuntime>, tenancy: Tenancy) {
+    let shared = &tenancy.shared;
+    let mut worker = Worker {
+        site: Arc::new(Site::new(Arc::clone(shared), runtime, tenancy.pod.subscribe())),
+        life: Lifecycle::new(tenancy.granted(), Arc::clone(shared.capabilities()), shared.clock.now()),
+        tenancy,
+        references: None,
+        steps: JoinSet::new(),
+        cancels: Vec::new(),
+        stale: true,
+        reading: None,
+        read_failures: 0,
+        read_at: None,
+    };
+    worker.follow_wish();
+    while worker.life.stage() != Stage::Forgotten {
+        let wake_at = worker.pass();
+        worker.wait(wake_at).await;
+    }
+}
+
+impl Worker {
+    fn follow_wish(&mut self) {
+        let orders = self.tenancy.refresh();
+        self.life.update(orders.pod);
+        self.life.set_network_problem(self.tenancy.node.network_problem.as_deref());
+        if let Some(status) = orders.inherited {
+            self.life.inherit(status);
+        }
+        if let Some(stop) = orders.stop {
+            self.life.stop(&stop, Instant::now());
+        }
+    }
+
+    /// Acts on what is known, and says when the plan will change by itself.
+    fn pass(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        if self.stale && self.reading.is_none() && self.read_failures == 0 {
+            self.read();
+        }
+        let fresh = !self.stale && self.reading.is_none();
+        if fresh {
+            self.life.advance(now);
+        }
+        let plan = self.life.plan(now);
+        // Old facts are good enough to go on probing, and to give up what a pod that stops no longer needs.
+        for (action, cancel) in &self.cancels {
+            if (fresh || self.life.is_ending()) && !plan.actions.contains(action) {
+                cancel.cancel();
+            }
+        }
+        for action in plan.actions {
+            if (fresh || matches!(action, Action::Probe { .. })) && self.life.begin(&action) {
+                let cancel = CancellationToken::new();
+                self.cancels.push((action.clone(), cancel.clone()));
+                let step = self.site.step(&action, &self.life, cancel);
+                self.steps.spawn(async move { (action, step.await) });
+            }
+        }
+
+        if self.life.is_ending() {
+            self.references = None;
+            self.tenancy.mark_leaving();
+        } else if self.references.is_none() {
+            self.references = Some(self.site.shared.resolver.references(self.life.pod()));
+        }
+        self.record_notices();
+        if let Some(view) = self.life.view(now) {
+            self.tenancy.publish(&view, None, self.life.stage() >= Stage::Released);
+        }
+        plan.wake_at
+    }
+
+    fn read(&mut self) {
+        let (site, id) = (Arc::clone(&self.site), self.tenancy.cell.id.clone());
+        self.reading = Some(Box::pin(async move { site.shared.ask(site.runtime.observe(&id)).await }));
+        (self.stale, self.read_at) = (false, None);
+    }
+
+    async fn wait(&mut self, wake_at: Option<Instant>) {
+        let cell = Arc::clone(&self.tenancy.cell);
+        tokio::select! {
+            biased;
+            () = self.tenancy.changed() => self.follow_wish(),
+            Some(joined) = self.steps.join_next() => match joined {
+                Ok((action, progress)) => self.take_progress(action, progress),
+                Err(failure) if failure.is_panic() => std::panic::resume_unwind(failure.into_panic()),
+                Err(_) => std::future::pending().await, // the async runtime is shutting down
+            },
+            Some(facts) = OptionFuture::from(self.reading.as_mut()) => self.take_facts(facts),
+            () = cell.hint.notified() => self.stale = true,
+            () = cell.recovered.notified() => {
+                self.life.retry_now();
+                (self.stale, self.read_failures) = (true, 0);
+            }
+            Some(()) = OptionFuture::from(self.references.as_mut().map(References::changed)) => self.life.retry_now(),
+            () = sleep_until(self.read_at) => self.read(),
+            () = sleep_until(wake_at) => {}
+        }
+    }
+
+    fn take_progress(&mut self, action: Action, progress: Progress) {
+        match progress {
+            Progress::Over(outcome) => {
+                if let Err(error) = &outcome {
+                    tracing::debug!(pod = %self.tenancy.cell.id, ?action, %error, "a step failed");
+                }
+                self.cancels.retain(|(other, _)| *other != action);
+                self.stale |= action.changes_facts();
+                self.life.finish(action, outcome, Instant::now());
+            }
+            Progress::VolumeReady(index, upkeep) => {
+                self.life.volume_is_ready(index);
+                self.steps.spawn(async move { (action, upkeep.await) });
+            }
+        }
+    }
+
+    fn take_facts(&mut self, facts: Result<PodFacts>) {
+        let shared = &self.site.shared;
+        let now = shared.clock.now();
+        self.reading = None;
+        let pause = match facts {
+            Ok(facts) => {
+                self.life.observe(facts, now);
+                self.read_failures = 0;
+                let polled = !shared.capabilities().notifies && self.life.stage() == Stage::Active;
+                if polled { shared.poll_period } else { jittered(shared.resync_period) }
+            }
+            Err(error) => {
+                if self.read_failures == 0 {
+                    tracing::warn!(pod = %self.tenancy.cell.id, %error, "cannot read a pod's state from the runtime");
+                }
+                (self.stale, self.read_failures) = (true, self.read_failures.saturating_add(1));
+                jittered(Backoff::OUTAGE.after(self.read_failures))
+            }
+        };
+        self.read_at = Some(now.instant + pause);
+    }
+
+    fn record_notices(&mut self) {
+        for Notice { slot, warning, reason, message } in self.life.take_notices() {
+            let (recorder, subject) = (&self.site.shared.recorder, Subject::pod(self.life.pod()));
+            let subject =
+                slot.into_iter().fold(subject, |subject, slot| subject.field_path(self.life.field_path(slot)));
+            if warning {
+                tracing::info!(pod = %self.tenancy.cell.id, reason, "{message}");
+                recorder.warning(&subject, &reason, message);
+            } else {
+                recorder.normal(&subject, &reason, message);
+            }
+        }
+    }
+}

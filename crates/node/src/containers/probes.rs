@@ -1,0 +1,93 @@
+//! The step that runs one probe of one container on its schedule.
+
+use std::{pin::pin, time::Duration};
+
+use ferrolet_backend::{ProbeKind, Result};
+use ferrolet_probe::Outcome;
+use ferrolet_rules::{
+    lifecycle::Done,
+    probing::{Schedule, Streak, probe_of},
+};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::steps::RunSite;
+
+/// A probe that cannot be run at all is tried this often, and then counts for nothing.
+const TRIES: usize = 3;
+
+/// Probes until the verdict is other than `verdict`. A container that was never ready has none until it is.
+pub(super) async fn until_change(run: RunSite, kind: ProbeKind, since: Instant, verdict: Option<bool>) -> Result<Done> {
+    let schedule = run.target(&run.site.pod()).and_then(|target| probe_of(target.container, kind).map(Schedule::of));
+    let Some(schedule) = schedule else { return std::future::pending().await };
+    let standing = verdict.or((kind == ProbeKind::Readiness).then_some(false));
+    let eager = verdict.is_none() && schedule.allows_early();
+    let mut early = pin!(passes_early(&run, kind, since, schedule));
+    let mut streak = Streak::default();
+    loop {
+        tokio::select! {
+            () = &mut early, if eager => return Ok(Done::Verdict(true)),
+            () = sleep_until(since + schedule.next_after(since.elapsed())) => {}
+        }
+        let Some(passed) = counted(&run, kind).await else { continue };
+        if let Some(verdict) = streak.add(passed, schedule).filter(|verdict| Some(*verdict) != standing) {
+            return Ok(Done::Verdict(verdict));
+        }
+    }
+}
+
+/// Resolves if the probe passes ahead of its schedule. Failures here count for nothing, and the tries thin out.
+async fn passes_early(run: &RunSite, kind: ProbeKind, since: Instant, schedule: Schedule) {
+    sleep_until(since + schedule.initial_delay).await;
+    let address = run
+        .target(&run.site.pod())
+        .and_then(|target| ferrolet_probe::address(&target, probe_of(target.container, kind)?));
+    // A command costs far more than a request.
+    let (mut pause, growth) =
+        if address.is_some() { (Duration::from_millis(50), 2) } else { (Duration::from_millis(250), 4) };
+    loop {
+        if let Some(address) = address {
+            while !ferrolet_probe::accepts(address).await {
+                sleep(schedule.connect_pause(since.elapsed())).await;
+            }
+        }
+        if matches!(attempt(run, kind).await, Outcome::Passed | Outcome::Warning(_)) {
+            return;
+        }
+        if pause >= schedule.period {
+            return std::future::pending().await;
+        }
+        sleep(pause).await;
+        pause *= growth;
+    }
+}
+
+/// One scheduled probe, with its event.
+async fn counted(run: &RunSite, kind: ProbeKind) -> Option<bool> {
+    let mut outcome = attempt(run, kind).await;
+    for _ in 1..TRIES {
+        if matches!(outcome, Outcome::Error(_)) {
+            outcome = attempt(run, kind).await;
+        }
+    }
+    let (passed, reason, message) = match outcome {
+        Outcome::Passed => return Some(true),
+        Outcome::Warning(output) => (Some(true), "ProbeWarning", format!("{kind:?} probe warning: {output}")),
+        Outcome::Failed(output) => (Some(false), "Unhealthy", format!("{kind:?} probe failed: {output}")),
+        Outcome::Error(error) => {
+            (None, "Unhealthy", format!("{kind:?} probe errored and resulted in unknown state: {error}"))
+        }
+    };
+    run.site.shared.recorder.warning(&run.subject, reason, message);
+    passed
+}
+
+/// Boxed, so that a probe at rest is small.
+fn attempt(run: &RunSite, kind: ProbeKind) -> futures_util::future::BoxFuture<'_, Outcome> {
+    Box::pin(async move {
+        let pod = run.site.pod();
+        match run.target(&pod).and_then(|target| Some((probe_of(target.container, kind)?, target))) {
+            Some((probe, target)) => ferrolet_probe::probe(&target, kind, probe).await,
+            None => Outcome::Error("the container no longer has this probe".into()),
+        }
+    })
+}

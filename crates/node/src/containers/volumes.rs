@@ -1,0 +1,77 @@
+//! The step that sets one volume up and then keeps it current.
+
+use std::sync::Arc;
+
+use ferrolet_api::Subject;
+use ferrolet_backend::{Error, PodExt, Result, VolumeContent};
+use ferrolet_formats::go_quote;
+use ferrolet_resolve::VolumeFeed;
+use ferrolet_rules::{lifecycle::Done, time::Backoff};
+use tokio_util::sync::CancellationToken;
+
+use super::steps::{Progress, Site, cuttable};
+
+/// A persistent volume's way of asking that its users be in a group.
+const GROUP_ANNOTATION: &str = "pv.beta.kubernetes.io/gid";
+
+struct Keeper {
+    site: Arc<Site>,
+    index: usize,
+    feed: VolumeFeed,
+}
+
+pub(super) async fn set_up(site: Arc<Site>, index: usize, cancel: CancellationToken) -> Progress {
+    let name = site.pod().volumes()[index].name.clone();
+    let feed = site.shared.resolver.volume(site.pod.clone(), &name, &site.shared.view().allocatable);
+    let mut keeper = Keeper { site, index, feed };
+    match cancel.run_until_cancelled(keeper.write_until_done()).await {
+        None => Progress::Over(Ok(Done::Cancelled)),
+        Some(Ok(())) if keeper.feed.is_live() => Progress::VolumeReady(index, cuttable(cancel, keeper.keep_current())),
+        Some(outcome) => Progress::Over(outcome.map(|()| Done::Nothing)),
+    }
+}
+
+impl Keeper {
+    async fn keep_current(mut self) -> Result<Done> {
+        loop {
+            self.feed.changed().await;
+            // Boxed, so that a volume at rest is small.
+            Box::pin(self.write_until_done()).await?;
+        }
+    }
+
+    /// Retries here instead of through the plan, to keep the feed: a missing source is then used the moment it appears.
+    async fn write_until_done(&mut self) -> Result<()> {
+        let mut failures = 0;
+        loop {
+            let error = match self.write().await {
+                Ok(()) => return Ok(()),
+                Err(rejected @ Error::Rejected { .. }) => return Err(rejected),
+                Err(error) => error,
+            };
+            let pod = self.site.pod();
+            let message =
+                format!("MountVolume.SetUp failed for volume {} : {error}", go_quote(&pod.volumes()[self.index].name));
+            tracing::info!(pod = %pod.to_ref(), "{message}");
+            self.site.shared.recorder.warning(&Subject::pod(&pod), "FailedMount", message);
+            failures += 1;
+            // Either way it is time for another try.
+            let _ = tokio::time::timeout(Backoff::VOLUME.after(failures), self.feed.changed()).await;
+        }
+    }
+
+    async fn write(&mut self) -> Result<()> {
+        let storage =
+            self.site.runtime.storage().ok_or_else(|| Error::failed("this node has no storage for volumes"))?;
+        let content = self.feed.current().await?;
+        if let VolumeContent::Claimed(volume) = &content {
+            let group = volume.metadata.annotations.as_ref().and_then(|annotations| annotations.get(GROUP_ANNOTATION));
+            let group = group
+                .map(|group| group.parse().map_err(|_| Error::failed(format!("{GROUP_ANNOTATION} is not a number"))));
+            let groups = &mut self.site.found.lock().volume_groups;
+            groups.extend(group.transpose()?.filter(|group| !groups.contains(group)));
+        }
+        let pod = self.site.pod();
+        storage.set_up(&pod, &pod.volumes()[self.index], content).await
+    }
+}

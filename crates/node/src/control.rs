@@ -1,0 +1,73 @@
+//! Acting on a running node from outside its core.
+
+use std::{sync::Arc, time::Duration};
+
+use ferrolet_api::{Recorder, Subject};
+use ferrolet_backend::api::Pod;
+use ferrolet_heartbeat::NodeHandle;
+use ferrolet_rules::stop::{Failure, Stop};
+
+use crate::shared::Shared;
+
+/// A handle on a node.
+#[derive(Clone)]
+pub struct NodeControl(pub(crate) Arc<Shared>);
+
+/// One of a node's pods at one moment.
+#[derive(Debug, Clone)]
+pub struct PodSnapshot {
+    /// The pod, with the node's latest status for it.
+    pub pod: Arc<Pod>,
+    /// Whether it is admitted and has not ended.
+    pub active: bool,
+}
+
+impl NodeControl {
+    /// The Node object's side: its view, its taints and its pressure.
+    pub fn node(&self) -> &NodeHandle {
+        &self.0.node
+    }
+
+    /// The node's event recorder.
+    pub fn recorder(&self) -> &Recorder {
+        &self.0.recorder
+    }
+
+    /// The pods that some source wants.
+    pub fn pods(&self) -> Vec<PodSnapshot> {
+        let wanted = self.0.pods.all().into_iter().filter(|cell| !cell.wish.borrow().removed);
+        wanted
+            .map(|cell| PodSnapshot { active: self.0.ledger.lock().holds(&cell.id.uid), pod: cell.with_status() })
+            .collect()
+    }
+
+    /// Stops a pod by the node's choice, within `grace` if that is shorter than its own period. It is unready at once
+    /// and ends as `Failed`. This returns when its volumes are gone; dropping the future does not spare the pod.
+    pub async fn evict(&self, uid: &str, failure: Failure, grace: Duration) {
+        let Some(cell) = self.0.pods.get(uid) else { return };
+        let mut reports = cell.report.subscribe();
+        self.0.fail_pod(uid, failure, Some(grace));
+        drop(cell);
+        // An error means that the pod has gone altogether.
+        let _ = reports.wait_for(|report| report.finished).await;
+    }
+
+    /// Waits until no sandbox or container is being created, and lets none begin while the result lives. An agent that
+    /// exits then leaves no call cut in half.
+    pub async fn quiesce(&self) -> impl Drop + '_ {
+        self.0.creating.write().await
+    }
+}
+
+impl Shared {
+    /// Makes a pod's task stop it as a failure.
+    pub(crate) fn fail_pod(&self, uid: &str, failure: Failure, grace: Option<Duration>) {
+        let Some(cell) = self.pods.get(uid) else { return };
+        let pod = cell.pod();
+        self.recorder.warning(&Subject::pod(&pod), &failure.reason, &failure.message);
+        let mut stop = Stop::failing(&pod, failure);
+        stop.grace = grace.map_or(stop.grace, |grace| grace.min(stop.grace));
+        self.ledger.lock().mark_leaving(uid);
+        cell.wish.send_modify(|wish| wish.eviction.get_or_insert_with(|| Box::new(stop.clone())).merge(&stop, true));
+    }
+}

@@ -1,0 +1,293 @@
+//! Follows the pod sources, and keeps one task for each pod. It does no I/O for any single pod.
+//!
+//! Each source governs only its own pods, and one that has not been heard is not taken for empty.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use ferrolet_api::{Change, Subject, Unreadable, WatchedPod};
+use ferrolet_backend::{
+    HeldPod, PodExt, PodUid, SEEN_ANNOTATION, SOURCE_ANNOTATION,
+    api::{Pod, PodSpec},
+};
+use ferrolet_rules::time::Backoff;
+use futures_util::{StreamExt, stream};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use tokio::task::JoinSet;
+
+use super::{
+    PodCell, Wish,
+    mirrors::{Mirrors, is_mirror},
+};
+use crate::{
+    Backend, StaticSource,
+    clock::jittered,
+    pod::{self, Arrival, Driver},
+    provider::Poller,
+    shared::Shared,
+};
+
+const API: &str = "api";
+
+enum News {
+    Api(Box<Change<WatchedPod>>),
+    Static(&'static str, Vec<Arc<Pod>>),
+    Held(Vec<HeldPod>),
+}
+
+struct Manager<'a> {
+    shared: &'a Arc<Shared>,
+    driver: Driver,
+    tasks: JoinSet<PodUid>,
+    unheard: Vec<&'static str>,
+    /// What the backend holds of pods that have no task.
+    unclaimed: HashMap<PodUid, HeldPod>,
+    /// Pods that exist and cannot be decoded. Whatever runs for them is left alone.
+    unreadable: HashSet<String>,
+    /// Pods that came back with the same UID while their task was still taking them down.
+    returning: HashMap<PodUid, (&'static str, Arc<Pod>)>,
+    mirrors: Mirrors,
+}
+
+pub(crate) async fn manage(shared: &Arc<Shared>, mut sources: Vec<StaticSource>) {
+    shared.resolver.warm();
+    // Recover first, then act: nothing is decided before the backend has said what it holds.
+    let held = list_held(shared).await;
+    if shared.node.view().wait_for(Option::is_some).await.is_err() {
+        return;
+    }
+    let mut manager = Manager {
+        shared,
+        driver: match &shared.backend {
+            Backend::Containers(runtime) => Driver::Containers(Arc::clone(runtime)),
+            Backend::Pods(provider) => Driver::Pods(Arc::new(Poller::new(shared, Arc::clone(provider)))),
+        },
+        tasks: JoinSet::new(),
+        unheard: sources.iter().map(|source| source.name).chain(shared.client.as_ref().map(|_| API)).collect(),
+        unclaimed: HashMap::new(),
+        unreadable: HashSet::new(),
+        returning: HashMap::new(),
+        mirrors: Mirrors::default(),
+    };
+    manager.hear(News::Held(held));
+    for source in sources.iter_mut().filter(|source| source.name == "file") {
+        if let Some(pods) = source.pods.next().await {
+            manager.hear(News::Static(source.name, pods));
+        }
+    }
+
+    let sweeps = stream::repeat(()).then(async |()| {
+        tokio::time::sleep(jittered(shared.resync_period)).await;
+        News::Held(list_held(shared).await)
+    });
+    let statics =
+        sources.into_iter().map(|source| source.pods.map(move |pods| News::Static(source.name, pods)).boxed());
+    let api = shared
+        .client
+        .iter()
+        .map(|client| client.watch_pods(&shared.name).map(|change| News::Api(Box::new(change))).boxed());
+    let mut news = stream::select_all(statics.chain(api).chain([sweeps.boxed()]).collect::<Vec<_>>());
+    loop {
+        tokio::select! {
+            Some(news) = news.next() => manager.hear(news),
+            Some(Ok(uid)) = manager.tasks.join_next() => manager.part_with(&uid),
+        }
+    }
+}
+
+async fn list_held(shared: &Shared) -> Vec<HeldPod> {
+    let mut failures = 0;
+    loop {
+        match shared.ask(shared.backend.held()).await {
+            Ok(held) => return held,
+            Err(error) if failures == 0 => tracing::warn!(%error, "cannot list the backend's pods"),
+            Err(_) => {}
+        }
+        failures += 1;
+        tokio::time::sleep(jittered(Backoff::OUTAGE.after(failures))).await;
+    }
+}
+
+impl Manager<'_> {
+    fn hear(&mut self, news: News) {
+        match news {
+            News::Held(held) => {
+                let without_task = held.into_iter().rev().filter(|held| self.shared.pods.get(&held.pod.uid).is_none());
+                self.unclaimed = without_task.map(|held| (held.pod.uid.clone(), held)).collect();
+                self.clear_orphans();
+            }
+            News::Static(source, pods) => self.replace(source, pods),
+            News::Api(change) => match *change {
+                Change::Listed(pods) => self.relist(pods, &[]),
+                Change::PartlyListed { readable, unreadable } => self.relist(readable, &unreadable),
+                Change::Applied(watched) => match self.receive(watched) {
+                    Some(pod) => self.apply(API, pod),
+                    None => self.reconcile_mirrors(),
+                },
+                Change::Unreadable(pod) => self.spare(&pod),
+                Change::Deleted(WatchedPod { pod, .. }) => {
+                    self.unreadable.remove(pod.uid());
+                    if self.mirrors.retain(|uid| uid != pod.uid()) {
+                        self.reconcile_mirrors();
+                    }
+                    self.remove(API, pod.uid(), pod.metadata.deletion_grace_period_seconds);
+                }
+            },
+        }
+    }
+
+    fn relist(&mut self, listed: Vec<WatchedPod>, unreadable: &[Unreadable]) {
+        self.unreadable.clear();
+        unreadable.iter().for_each(|pod| self.spare(pod));
+        let mirrors: HashSet<String> =
+            listed.iter().filter(|each| is_mirror(&each.pod)).map(|each| each.pod.uid().into()).collect();
+        self.mirrors.retain(|uid| mirrors.contains(uid));
+        let pods = listed.into_iter().filter_map(|watched| self.receive(watched)).collect();
+        self.replace(API, pods);
+    }
+
+    fn spare(&mut self, pod: &Unreadable) {
+        let subject = Subject::pod(&bare_pod(&pod.uid, &pod.namespace, &pod.name));
+        self.shared.recorder.warning(&subject, "FailedSync", format!("this node cannot read the pod: {}", pod.error));
+        self.unreadable.insert(pod.uid.clone());
+    }
+
+    /// Gives an API pod the annotations that the kubelet adds. A mirror is kept apart, since it never runs.
+    fn receive(&mut self, WatchedPod { mut pod, unknown_fields }: WatchedPod) -> Option<Arc<Pod>> {
+        self.unreadable.remove(pod.uid());
+        if is_mirror(&pod) {
+            self.mirrors.put(Arc::new(pod));
+            return None;
+        }
+        let earlier = self.shared.pods.get(pod.uid()).map(|cell| cell.pod());
+        if !unknown_fields.is_empty()
+            && earlier.as_ref().is_none_or(|earlier| earlier.metadata.generation != pod.metadata.generation)
+        {
+            let message = format!("this node does not know, and so ignores, {}", unknown_fields.join(", "));
+            self.shared.recorder.warning(&Subject::pod(&pod), "UnknownFields", message);
+        }
+        let seen = earlier.as_ref().and_then(|earlier| earlier.annotation(SEEN_ANNOTATION));
+        let seen = seen.map_or_else(|| format!("{:.9}", self.shared.clock.now().wall), str::to_owned);
+        let annotations = pod.metadata.annotations.get_or_insert_default();
+        annotations.extend([(SOURCE_ANNOTATION.into(), API.into()), (SEEN_ANNOTATION.into(), seen)]);
+        Some(Arc::new(pod))
+    }
+
+    /// Takes all the pods of one source.
+    fn replace(&mut self, source: &'static str, mut pods: Vec<Arc<Pod>>) {
+        let wanted: HashSet<&str> = pods.iter().map(|pod| pod.uid()).collect();
+        let had = self.shared.pods.all().into_iter().map(|cell| cell.id.uid.clone());
+        for uid in had.filter(|uid| !wanted.contains(&**uid) && !self.unreadable.contains(&**uid)).collect::<Vec<_>>() {
+            self.remove(source, &uid, None);
+        }
+        // Pods seen before are charged first, and the rest are admitted in the order of their creation.
+        pods.sort_by_cached_key(|pod| (!self.was_seen(pod), pod.metadata.creation_timestamp.clone()));
+        let fresh = pods.split_off(pods.partition_point(|pod| self.was_seen(pod)));
+        pods.into_iter().for_each(|pod| self.apply(source, pod));
+
+        let was_unheard = self.unheard.contains(&source);
+        // An orphan is charged before its successor is judged, so that a changed static pod waits for the old one.
+        self.clear_orphans_of(|held| held.annotations.get(SOURCE_ANNOTATION).is_some_and(|from| from == source));
+        fresh.into_iter().for_each(|pod| self.apply(source, pod));
+        if was_unheard {
+            self.unheard.retain(|unheard| *unheard != source);
+            self.clear_orphans();
+        }
+        self.reconcile_mirrors();
+    }
+
+    fn was_seen(&self, pod: &Pod) -> bool {
+        self.unclaimed.contains_key(pod.uid()) || pod.status.as_ref().is_some_and(|status| status.start_time.is_some())
+    }
+
+    fn apply(&mut self, source: &'static str, pod: Arc<Pod>) {
+        let published = (source == API).then(|| Arc::clone(&pod));
+        let Some(cell) = self.shared.pods.get(pod.uid()) else {
+            let arrival = Arrival { seen: self.was_seen(&pod), predates_agent: self.unheard.contains(&source) };
+            self.unclaimed.remove(pod.uid());
+            return self.start(source, Wish { pod, published, removed: false, eviction: None }, arrival);
+        };
+        if cell.wish.borrow().removed {
+            self.returning.insert(cell.id.uid.clone(), (source, pod));
+        } else if cell.source != source {
+            tracing::warn!(pod = %pod.to_ref(), holder = %cell.id, "a pod is ignored because another has its UID");
+        } else if !Arc::ptr_eq(&cell.pod(), &pod) {
+            if pod.metadata.deletion_timestamp.is_some() {
+                self.shared.ledger.lock().mark_leaving(pod.uid());
+            }
+            cell.wish.send_modify(|wish| {
+                wish.pod = pod;
+                wish.published = published.or(wish.published.take());
+            });
+        }
+    }
+
+    fn start(&mut self, source: &'static str, wish: Wish, arrival: Arrival) {
+        let cell = Arc::new(PodCell::new(source, wish));
+        self.shared.pods.insert(Arc::clone(&cell));
+        self.tasks.spawn(pod::task(Arc::clone(self.shared), self.driver.clone(), cell, arrival));
+    }
+
+    fn remove(&mut self, source: &str, uid: &str, grace: Option<i64>) {
+        self.returning.retain(|returning, (from, _)| *from != source || **returning != *uid);
+        let Some(cell) = self.shared.pods.get(uid).filter(|cell| cell.source == source) else { return };
+        self.shared.ledger.lock().mark_leaving(uid);
+        cell.wish.send_modify(|wish| {
+            wish.removed = true;
+            wish.published.take_if(|_| source == API);
+            if grace.is_some() && grace != wish.pod.metadata.deletion_grace_period_seconds {
+                Arc::make_mut(&mut wish.pod).metadata.deletion_grace_period_seconds = grace;
+            }
+        });
+    }
+
+    fn part_with(&mut self, uid: &PodUid) {
+        let was_static = self.shared.pods.get(uid).is_some_and(|cell| cell.pod().is_static());
+        self.shared.pods.remove(uid);
+        self.shared.release(uid);
+        if let Some((source, pod)) = self.returning.remove(uid) {
+            self.apply(source, pod);
+        }
+        if was_static {
+            self.reconcile_mirrors();
+        }
+    }
+
+    fn clear_orphans(&mut self) {
+        if self.unheard.is_empty() {
+            self.clear_orphans_of(|_| true);
+        }
+    }
+
+    /// Gives each chosen pod that no source wants a task, which takes it down as it would a deleted pod.
+    fn clear_orphans_of(&mut self, chosen: impl Fn(&HeldPod) -> bool) {
+        let orphans: Vec<_> =
+            self.unclaimed.extract_if(|uid, held| chosen(held) && !self.unreadable.contains(&**uid)).collect();
+        for (_, HeldPod { pod: id, annotations, running }) in orphans {
+            tracing::info!(pod = %id, running, "removing a pod that no source wants");
+            let mut pod = bare_pod(&id.uid, &id.namespace, &id.name);
+            pod.metadata.annotations = Some(annotations);
+            pod.spec = Some(PodSpec { termination_grace_period_seconds: Some(1), ..PodSpec::default() });
+            let wish = Wish { pod: Arc::new(pod), published: None, removed: true, eviction: None };
+            self.start("", wish, Arrival { seen: true, predates_agent: true });
+        }
+    }
+
+    fn reconcile_mirrors(&mut self) {
+        if !self.unheard.contains(&API) {
+            self.mirrors.reconcile(self.shared, self.unheard.is_empty());
+        }
+    }
+}
+
+fn bare_pod(uid: &str, namespace: &str, name: &str) -> Pod {
+    let metadata = ObjectMeta {
+        uid: Some(uid.into()),
+        namespace: Some(namespace.into()),
+        name: Some(name.into()),
+        ..Default::default()
+    };
+    Pod { metadata, ..Pod::default() }
+}

@@ -1,0 +1,11 @@
+//! The node's pods as a whole: where they come from, and which have a task.
+
+mod directory;
+mod manager;
+mod mirrors;
+mod table;
+
+pub(crate) use directory::Directory;
+pub(crate) use manager::manage;
+pub(crate) use mirrors::create_mirror;
+pub(crate) use table::{PodCell, PodTable, Report, Wish};

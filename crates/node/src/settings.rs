@@ -1,0 +1,69 @@
+//! What a node is told beside its backend.
+
+use std::{sync::Arc, time::Duration};
+
+use ferrolet_api::RecorderOptions;
+use ferrolet_backend::api::Pod;
+use ferrolet_heartbeat::HeartbeatSettings;
+use ferrolet_resolve::ResolverSettings;
+use futures_util::stream::BoxStream;
+
+use crate::Clock;
+
+/// The settings of one node.
+pub struct NodeSettings {
+    /// The node's name, labels, taints and timers.
+    pub heartbeat: HeartbeatSettings,
+    /// How fast events are sent.
+    pub events: RecorderOptions,
+    /// Token lifetimes and registry logins.
+    pub resolver: ResolverSettings,
+    /// How many images are pulled, and how fast.
+    pub pulls: PullSettings,
+    /// How long a pod's facts go unread when nothing happens. It is a safety net for a backend's lost hints.
+    pub resync_period: Duration,
+    /// How often a backend that does not notify is asked about its pods; by default each second for a runtime, and
+    /// every five for a provider.
+    pub poll_period: Option<Duration>,
+    /// How long a question to the backend may take.
+    pub backend_timeout: Duration,
+    /// Sources of pods beside the API server.
+    pub static_sources: Vec<StaticSource>,
+    /// The wall clock.
+    pub clock: Clock,
+}
+
+impl NodeSettings {
+    /// The defaults, for a node of this name.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self {
+            heartbeat: HeartbeatSettings::new(name),
+            events: RecorderOptions::default(),
+            resolver: ResolverSettings::default(),
+            pulls: PullSettings::default(),
+            resync_period: Duration::from_secs(60),
+            poll_period: None,
+            backend_timeout: Duration::from_secs(120),
+            static_sources: Vec::new(),
+            clock: Clock::System,
+        }
+    }
+}
+
+/// Limits on pulling images. A pull that is over one waits for its turn.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct PullSettings {
+    /// How many at once.
+    pub parallel: Option<usize>,
+    /// How many a second, and how many in a burst.
+    pub rate: Option<(u32, u32)>,
+}
+
+/// Pods that come from somewhere other than the API server.
+pub struct StaticSource {
+    /// The value of their `kubernetes.io/config.source` annotation. The source `file` is heard before any other, so
+    /// that its running pods are charged first.
+    pub name: &'static str,
+    /// All of the source's pods, each time that they change. Until the first item the source is unheard, not empty.
+    pub pods: BoxStream<'static, Vec<Arc<Pod>>>,
+}
