@@ -7,13 +7,13 @@ use tokio::time::Instant;
 
 use crate::{api::StatusRequest, client::Client, exits::pause_since};
 
-/// Well inside the time after which the cluster takes a node for lost.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+/// Less than the node waits for a ping, so that a hang is noticed here and its end is looked for.
+pub const PATIENCE: Duration = Duration::from_secs(8);
 const SETTLING: Duration = Duration::from_millis(50);
 
 /// Why pods cannot get a network, if they cannot. A runtime that cannot run containers is an error.
 pub async fn network_problem(client: &Client) -> Result<Option<String>> {
-    let answer = client.call_within(StatusRequest {}, PATIENCE).await.map_err(down)?;
+    let answer = client.call_within(StatusRequest {}, PATIENCE).await?;
     let conditions = answer.status.unwrap_or_default().conditions;
     let problem = |name: &str| {
         let condition = conditions.iter().find(|condition| condition.r#type == name).cloned().unwrap_or_default();
@@ -21,13 +21,9 @@ pub async fn network_problem(client: &Client) -> Result<Option<String>> {
         (!condition.status).then_some(text).inspect(|_| client.trouble.notify_one())
     };
     match problem("RuntimeReady") {
-        Some(problem) => Err(down(problem)),
+        Some(problem) => Err(Error::Unavailable(problem)),
         None => Ok(problem("NetworkReady")),
     }
-}
-
-pub fn down(cause: impl std::fmt::Display) -> Error {
-    Error::Unavailable(cause.to_string())
 }
 
 /// Sleeps while all is well. After a sign of trouble it looks until all is well again, and reports each change.
