@@ -18,7 +18,7 @@ pub(crate) async fn copy(
     from: &mut (dyn AsyncRead + Send + Unpin),
     to: &mut (dyn AsyncWrite + Send + Unpin),
 ) -> io::Result<()> {
-    let mut buffer = Vec::with_capacity(2 * CHUNK);
+    let mut buffer = Vec::with_capacity(CHUNK);
     let copied = async {
         while from.read_buf(&mut buffer).await? > 0 {
             to.write_all(&buffer).await?;

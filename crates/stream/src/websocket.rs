@@ -23,7 +23,7 @@ const CLOSE_CHANNEL: u8 = 255;
 
 pub(crate) async fn open(connection: Box<dyn Duplex>, base64: bool) -> (Reader, Writer) {
     let config = WebSocketConfig::default()
-        .read_buffer_size(CHUNK)
+        .read_buffer_size(CHUNK / 2)
         .write_buffer_size(2 * CHUNK)
         .max_frame_size(Some(MAX_MESSAGE))
         .max_message_size(Some(MAX_MESSAGE));

@@ -25,11 +25,11 @@ pub(crate) const CREATION_TIMEOUT: Duration = Duration::from_secs(30);
 /// connection and lose the output that is still on its way.
 pub(crate) const HANG_UP_TIMEOUT: Duration = Duration::from_secs(60);
 /// The most data that is sent in one frame.
-pub(crate) const CHUNK: usize = 32 * 1024;
+pub(crate) const CHUNK: usize = 64 * 1024;
 /// How much of a stream's input may wait for its reader before the connection is no longer read.
-const INPUT_BUFFER: usize = 4 * CHUNK;
+const INPUT_BUFFER: usize = 2 * CHUNK;
 /// How many messages may wait to be sent.
-const QUEUE: usize = 8;
+const QUEUE: usize = 4;
 const STALL_PING_PERIOD: Duration = Duration::from_secs(5);
 
 /// A SPDY stream's id, or a WebSocket channel's number.

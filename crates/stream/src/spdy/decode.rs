@@ -32,7 +32,7 @@ impl Decoder for FrameDecoder {
     fn decode(&mut self, buffer: &mut BytesMut) -> io::Result<Option<Incoming>> {
         let message = self.next(buffer)?;
         if message.is_none() {
-            buffer.reserve(2 * CHUNK);
+            buffer.reserve(CHUNK);
         }
         Ok(message)
     }

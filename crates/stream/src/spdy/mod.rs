@@ -31,6 +31,6 @@ const HEADERS: u16 = 8;
 pub(crate) fn open(connection: Box<dyn Duplex>) -> (Reader, Writer) {
     let (read, write) = tokio::io::split(connection);
     let mut writer = FramedWrite::new(write, encode::FrameEncoder::default());
-    writer.set_backpressure_boundary(4 * CHUNK);
+    writer.set_backpressure_boundary(2 * CHUNK);
     (Box::pin(FramedRead::new(read, decode::FrameDecoder::default())), Box::pin(writer))
 }
