@@ -80,16 +80,19 @@ impl Reply {
     }
 }
 
+pub(crate) fn status_of(error: &Error) -> StatusCode {
+    match error {
+        Error::NotFound(_) => StatusCode::NOT_FOUND,
+        Error::Rejected { .. } => StatusCode::BAD_REQUEST,
+        Error::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+        Error::Unsupported => StatusCode::NOT_IMPLEMENTED,
+        Error::Failed { .. } => StatusCode::INTERNAL_SERVER_ERROR,
+    }
+}
+
 impl From<Error> for Reply {
     fn from(error: Error) -> Self {
-        let status = match error {
-            Error::NotFound(_) => StatusCode::NOT_FOUND,
-            Error::Rejected { .. } => StatusCode::BAD_REQUEST,
-            Error::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
-            Error::Unsupported => StatusCode::NOT_IMPLEMENTED,
-            Error::Failed { .. } => StatusCode::INTERNAL_SERVER_ERROR,
-        };
-        Self::error(status, error.to_string())
+        Self::error(status_of(&error), error.to_string())
     }
 }
 

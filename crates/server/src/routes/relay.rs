@@ -12,10 +12,11 @@ use http::{
 };
 use http_body_util::Empty;
 use hyper_util::rt::TokioIo;
+use serde_json::json;
 use tokio::{net::TcpStream, time::timeout};
 
 use super::{Request, Routes, request::read_body};
-use crate::reply::{Answer, Reply, TEXT};
+use crate::reply::{Answer, JSON, Reply, TEXT, status_of};
 
 const UPGRADE_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -24,15 +25,23 @@ impl Routes {
         if !is_upgrade(&request.head.headers) {
             return Err(Reply::bad_request("Upgrade request required"));
         }
-        let url = self.backend.relay(wanted).await?;
+        let url = self.backend.relay(wanted).await.map_err(|error| failure(status_of(&error), &error.to_string()))?;
         let upgraded = timeout(UPGRADE_TIMEOUT, upgrade(&url, &request.head)).await;
         upgraded.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
             // The URL's path is a credential, so only its host is shown.
             let server = url.authority().map_or("", |authority| authority.as_str());
             let message = format!("cannot reach the runtime's streaming server {server}: {}", error_chain(&*error));
-            Reply::error(StatusCode::BAD_GATEWAY, message)
+            failure(StatusCode::BAD_GATEWAY, &message)
         })
     }
+}
+
+/// client-go reads a refused upgrade's body as a `Status` in YAML if it can, so it would show nothing of a plain
+/// `what: why`.
+fn failure(status: StatusCode, message: &str) -> Reply {
+    let code = status.as_u16();
+    let body = json!({ "kind": "Status", "apiVersion": "v1", "status": "Failure", "message": message, "code": code });
+    Reply::whole(JSON, body.to_string()).status(status)
 }
 
 async fn upgrade(url: &Uri, client: &Parts) -> Result<Reply, Box<dyn Error + Send + Sync>> {

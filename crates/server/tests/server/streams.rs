@@ -92,8 +92,7 @@ async fn a_runtimes_refusal_or_failure_reaches_the_client() {
     let (refused, _) = tokio::join!(attempt(), answer(&runtime, "HTTP/1.1 403 No\r\nContent-Length: 2\r\n\r\nno"));
     assert_eq!(refused, "403 no");
     let (failed, ()) = tokio::join!(attempt(), async { drop(answer(&runtime, "").await) });
-    assert!(
-        failed.starts_with("502 cannot reach the runtime's streaming server") && !failed.contains("token"),
-        "{failed}"
-    );
+    let status: serde_json::Value = serde_json::from_str(failed.strip_prefix("502 ").unwrap()).unwrap();
+    assert!(status["message"].as_str().unwrap().starts_with("cannot reach the runtime's streaming server"));
+    assert!(!failed.contains("token"));
 }
