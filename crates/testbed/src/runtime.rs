@@ -7,18 +7,7 @@ use crate::images::PAUSE;
 use crate::{CNI_CONFIG, CONTAINERD, Cluster};
 
 pub(crate) fn start(cluster: &Cluster) -> Result<()> {
-    let addresses =
-        json!({"type": "host-local", "ranges": [[{"subnet": "10.244.0.0/20"}]], "routes": [{"dst": "0.0.0.0/0"}]});
-    let network = json!({
-        "cniVersion": "0.4.0",
-        "name": "testbed",
-        "plugins": [
-            {"type": "bridge", "bridge": "cni0", "isGateway": true, "ipam": addresses},
-            {"type": "portmap", "capabilities": {"portMappings": true}},
-        ],
-    });
-    cluster.write(CNI_CONFIG, network.to_string())?;
-
+    cluster.restore_pod_network()?;
     let config = format!(
         r#"version = 2
 
@@ -40,6 +29,25 @@ pub(crate) fn start(cluster: &Cluster) -> Result<()> {
 }
 
 impl Cluster {
+    /// Puts the pod network's configuration in place, if it is missing or changed.
+    pub fn restore_pod_network(&self) -> Result<()> {
+        let addresses =
+            json!({"type": "host-local", "ranges": [[{"subnet": "10.244.0.0/20"}]], "routes": [{"dst": "0.0.0.0/0"}]});
+        let network = json!({
+            "cniVersion": "0.4.0",
+            "name": "testbed",
+            "plugins": [
+                {"type": "bridge", "bridge": "cni0", "isGateway": true, "ipam": addresses},
+                {"type": "portmap", "capabilities": {"portMappings": true}},
+            ],
+        });
+        if self.read(CNI_CONFIG).is_ok_and(|present| present == network.to_string()) {
+            // containerd would reload it, and might catch it half written.
+            return Ok(());
+        }
+        self.write(CNI_CONFIG, network.to_string())
+    }
+
     /// Waits until containerd answers.
     pub fn wait_for_containerd(&self) -> Result<()> {
         let listening = || self.path("/run/containerd/containerd.sock").exists();

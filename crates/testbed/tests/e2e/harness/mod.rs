@@ -1,0 +1,93 @@
+//! Runs the cases on one cluster: those that share the node side by side, then those that disturb it one at a time.
+
+mod pod;
+mod suite;
+mod test;
+
+use std::env;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use ferrolet_testbed::Agent;
+use libtest_mimic::{Arguments, Completion, Trial};
+
+pub use anyhow::{Result, ensure};
+pub use ferrolet_testbed::object::*;
+pub use ferrolet_testbed::{NODE, NODE_IP, NODE_PATH, eventually, until};
+pub use serde_json::{Value, json};
+
+pub use self::pod::*;
+use self::suite::Suite;
+pub use self::test::Test;
+
+const AGENT_VARIABLE: &str = "FERROLET_E2E_AGENT";
+/// Cases mostly wait, so there can be many more of them than cores.
+const CASES_AT_ONCE: usize = 12;
+
+pub struct Case {
+    path: &'static str,
+    body: fn(&Test) -> Result<()>,
+    alone: bool,
+    stock_fails: Option<&'static str>,
+}
+
+/// The case whose body is the named function.
+macro_rules! case {
+    ($body:ident) => {
+        Case::new(concat!(module_path!(), "::", stringify!($body)), $body)
+    };
+}
+pub(crate) use case;
+
+impl Case {
+    pub const fn new(path: &'static str, body: fn(&Test) -> Result<()>) -> Self {
+        Self { path, body, alone: false, stock_fails: None }
+    }
+
+    /// It disturbs the node, so nothing runs beside it and the node is restored after it.
+    pub const fn alone(self) -> Self {
+        Self { alone: true, ..self }
+    }
+
+    /// The stock kubelet fails it, always or at times, so it is skipped there unless ignored cases are asked for.
+    pub const fn stock_fails(self, why: &'static str) -> Self {
+        Self { stock_fails: Some(why), ..self }
+    }
+
+    fn name(&self) -> &'static str {
+        self.path.trim_start_matches("e2e::")
+    }
+}
+
+pub fn run(areas: &[&'static [Case]]) -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads.get_or_insert(CASES_AT_ONCE);
+    let suite = match env::var_os(AGENT_VARIABLE).map(Agent::at).transpose() {
+        Ok(agent) => agent.map(|agent| Arc::new(Suite::new(agent))),
+        Err(error) => {
+            eprintln!("{AGENT_VARIABLE}: {error:#}");
+            return ExitCode::FAILURE;
+        }
+    };
+    let mut cases: Vec<_> = areas.iter().copied().flatten().collect();
+    cases.sort_by_key(|case| case.alone);
+
+    let run_ignored = arguments.ignored || arguments.include_ignored;
+    let trial = |case: &'static Case| {
+        let suite = suite.clone();
+        let is_stock = suite.as_ref().is_some_and(|suite| suite.agent.is_stock());
+        let stock_fails = case.stock_fails.filter(|_| is_stock);
+        let trial = Trial::ignorable_test(case.name(), move || match (suite, stock_fails) {
+            (None, _) => Ok(Completion::ignored_with("run it with `cargo xtask test`")),
+            (_, Some(why)) if !run_ignored => Ok(Completion::ignored_with(format!("the stock kubelet {why}"))),
+            (Some(suite), _) => suite.run(case).map(|()| Completion::Completed).map_err(Into::into),
+        });
+        // Only flagged when that selects it: flagging it otherwise would skip it without showing the reason.
+        trial.with_ignored_flag(run_ignored && stock_fails.is_some())
+    };
+    let conclusion = libtest_mimic::run(&arguments, cases.into_iter().map(trial).collect());
+    if let Some(suite) = suite.filter(|_| conclusion.has_failed()) {
+        suite.keep_logs();
+    }
+    conclusion.exit_code()
+}

@@ -1,0 +1,49 @@
+//! The end-to-end suite: what a user of a cluster can see of its node's agent. It knows nothing of the agent's code.
+//!
+//! `FERROLET_E2E_AGENT` names the agent: a program's path, or `stock`. Running against the stock kubelet checks the
+//! cases themselves. A case waits for conditions and never asserts on speed; to show that something does not happen,
+//! it waits for a later sign of progress and then looks.
+
+mod admission;
+mod configuration;
+mod environment;
+mod harness;
+mod images;
+mod lifecycle;
+mod network;
+mod node;
+mod outages;
+mod probes;
+mod resources;
+mod restart;
+mod security;
+mod server;
+mod static_pods;
+mod swap;
+mod termination;
+mod updates;
+mod volumes;
+
+fn main() -> std::process::ExitCode {
+    harness::run(&[
+        // Areas with long waits go first, to overlap with the rest.
+        static_pods::CASES,
+        termination::CASES,
+        lifecycle::CASES,
+        images::CASES,
+        volumes::CASES,
+        probes::CASES,
+        updates::CASES,
+        admission::CASES,
+        environment::CASES,
+        network::CASES,
+        resources::CASES,
+        security::CASES,
+        server::CASES,
+        node::CASES,
+        configuration::CASES,
+        restart::CASES,
+        outages::CASES,
+        swap::CASES,
+    ])
+}
