@@ -67,9 +67,10 @@ impl Medium {
         Ok(())
     }
 
-    /// The mode and group are options of the mount, so no crash can leave a volume without them.
+    /// The mode and group are options of the mount, so no crash can leave a volume without them. The sticky
+    /// bit is tmpfs's default, which the stock kubelet leaves.
     fn mount(self, path: &Path, group: Option<FsGroup>) -> io::Result<()> {
-        let access = group.map_or_else(|| "mode=777".to_owned(), |group| format!("mode=2777,gid={}", group.id()));
+        let access = group.map_or_else(|| "mode=1777".to_owned(), |group| format!("mode=3777,gid={}", group.id()));
         let mount = |source, kind, options: &str| -> io::Result<()> {
             Ok(mount(source, path, kind, MountFlags::empty(), CString::new(access.clone() + options)?.as_c_str())?)
         };

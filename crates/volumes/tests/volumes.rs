@@ -121,7 +121,8 @@ async fn file_volumes_lie_where_the_kubelet_keeps_them_and_survive_a_restart() {
         assert_eq!(mount.host_path, home.join(format!("volumes/kubernetes.io~{plugin}/v")));
         assert!(mount.read_only && home.join("plugins/kubernetes.io~empty-dir/wrapped_v/ready").exists());
         let key = mount.host_path.join("key");
-        assert_eq!([access(&mount.host_path), access(&key)], [(0o2777, group()), (0o640, group())]);
+        let root_mode = if kind == "configMap" { 0o2777 } else { 0o3777 };
+        assert_eq!([access(&mount.host_path), access(&key)], [(root_mode, group()), (0o640, group())]);
         let mounted = mounts_under(&home);
         assert_eq!(mounted.iter().filter(|line| line.contains(" - tmpfs ")).count(), usize::from(kind != "configMap"));
 
@@ -138,7 +139,7 @@ async fn an_empty_dir_is_made_once() {
     for (uid, source) in [("disk", json!({})), ("memory", json!({"medium": "Memory", "sizeLimit": "1Mi"}))] {
         let pod = pod(uid, json!({"emptyDir": source}), json!({"fsGroup": group()}));
         let path = node.set_up(&pod, VolumeContent::Declared, "").await.unwrap().host_path;
-        assert_eq!(access(&path), (0o2777, group()));
+        assert_eq!(access(&path), (if uid == "disk" { 0o2777 } else { 0o3777 }, group()));
         assert_eq!(fs::write(path.join("big"), vec![0; 2 << 20]).is_ok(), uid == "disk");
         fs::set_permissions(&path, fs::Permissions::from_mode(0o700)).unwrap();
         node.set_up(&pod, VolumeContent::Declared, "").await.unwrap();
