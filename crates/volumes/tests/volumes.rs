@@ -151,6 +151,21 @@ async fn an_empty_dir_is_made_once() {
 }
 
 #[tokio::test]
+async fn huge_pages_are_mounted() {
+    // A user namespace cannot mount them.
+    if !rustix::process::geteuid().is_root() || !Path::new("/sys/kernel/mm/hugepages/hugepages-2048kB").exists() {
+        return eprintln!("skipped: this needs root and a kernel with huge pages of 2 MiB");
+    }
+    let Some(node) = node() else { return };
+    let mut pod = pod("u", json!({"emptyDir": {"medium": "HugePages"}}), json!({}));
+    let resources = from_value(json!({"requests": {"hugepages-2Mi": "2Mi"}})).unwrap();
+    Arc::make_mut(&mut pod).spec.as_mut().unwrap().containers[0].resources = resources;
+    let mounted = mounts_under(&node.set_up(&pod, VolumeContent::Declared, "").await.unwrap().host_path);
+    assert!(mounted[0].contains(" - hugetlbfs ") && mounted[0].contains("pagesize=2M"), "{mounted:?}");
+    node.assert_removes_all().await;
+}
+
+#[tokio::test]
 async fn host_paths_are_checked() {
     let Some(node) = node() else { return };
     let cases = [
