@@ -12,7 +12,6 @@ mod changes;
 mod directory;
 mod fetch;
 mod manifest;
-mod mirror;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -25,7 +24,6 @@ use std::sync::Arc;
 pub use directory::watch_path;
 use futures_util::stream::BoxStream;
 use k8s_openapi::api::core::v1::Pod;
-pub use mirror::mirror_of;
 pub use url::{UrlError, watch_url};
 
 /// The annotation that holds a static pod's UID. kubeadm watches it on the mirror pod to see an upgrade happen.

@@ -3,8 +3,8 @@ use ferrolet_formats::document::Document;
 use serde_json::json;
 
 use super::yaml;
+use crate::Source;
 use crate::manifest::{self, Contents, Manifest};
-use crate::{Source, mirror_of};
 
 fn read(text: &str, source: Source) -> Result<Contents, String> {
     manifest::read(Document::parse(text.as_bytes()).unwrap(), source, "n")
@@ -163,17 +163,11 @@ fn a_url_may_serve_a_list() {
 }
 
 #[test]
-fn a_mirror_is_owned_by_the_node_even_if_the_manifest_was_copied_from_one() {
+fn a_manifest_copied_from_a_mirror_keeps_none_of_the_servers_metadata() {
     let copied = "a\n  resourceVersion: '7'\n  labels: {k: }\n  annotations: {kubernetes.io/config.mirror: old}";
-    let pod = good(&yaml(copied, "b")).pod_with("u", "t");
-    assert_eq!(pod.annotation("kubernetes.io/config.mirror"), None);
-    let mirror = mirror_of(&pod, "n", "node-uid");
-    assert_eq!(mirror.spec, pod.spec);
     let expected = json!({
-        "name": "a-n", "namespace": "default", "labels": {"k": ""},
-        "annotations": {"kubernetes.io/config.hash": "u", "kubernetes.io/config.mirror": "u",
-            "kubernetes.io/config.seen": "t", "kubernetes.io/config.source": "file"},
-        "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": "n", "uid": "node-uid", "controller": true}]
+        "name": "a-n", "namespace": "default", "uid": "u", "labels": {"k": ""},
+        "annotations": {"kubernetes.io/config.hash": "u", "kubernetes.io/config.seen": "t", "kubernetes.io/config.source": "file"},
     });
-    assert_eq!(json!(mirror.metadata), expected);
+    assert_eq!(json!(good(&yaml(copied, "b")).pod_with("u", "t").metadata), expected);
 }
