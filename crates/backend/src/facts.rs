@@ -58,6 +58,8 @@ pub struct ContainerFacts {
     pub resources: Option<Box<ResourceRequirements>>,
     /// Who the first process runs as.
     pub user: Option<LinuxContainerUser>,
+    /// Whether its mounts that ask to be read-only recursively are so.
+    pub recursive_read_only: bool,
 }
 
 impl ContainerFacts {
@@ -74,6 +76,7 @@ impl ContainerFacts {
             image_id: spec.image.id.clone(),
             resources: None,
             user: None,
+            recursive_read_only: false,
         }
     }
 

@@ -65,6 +65,7 @@ pub async fn container_facts(
         image: status.image.unwrap_or_default().image,
         image_id: status.image_ref,
         resources: None,
+        recursive_read_only: status.mounts.iter().any(|mount| mount.recursive_read_only),
         user: status.user.and_then(|user| user.linux).map(|user| backend::api::LinuxContainerUser {
             uid: user.uid,
             gid: user.gid,

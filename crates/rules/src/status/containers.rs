@@ -103,7 +103,9 @@ impl ContainerView<'_> {
             allocated_resources: container.resources.as_ref().and_then(|resources| resources.requests.clone()),
             resources: latest.map(|_| self.resources(in_force)),
             user: latest.and_then(|run| run.user.clone()).map(|linux| ContainerUser { linux: Some(linux) }),
-            volume_mounts: non_empty(container.volume_mounts.or_empty().iter().map(mount_status).collect()),
+            volume_mounts: non_empty(
+                container.volume_mounts.or_empty().iter().map(|mount| mount_status(mount, latest)).collect(),
+            ),
             ..ContainerStatus::default()
         }
     }
@@ -153,9 +155,13 @@ fn never_located() -> api::ContainerState {
     terminated(&Exit::unknown(message, None, Timestamp::UNIX_EPOCH), None, usize::MAX)
 }
 
-fn mount_status(mount: &VolumeMount) -> VolumeMountStatus {
+fn mount_status(mount: &VolumeMount, run: Option<&ContainerFacts>) -> VolumeMountStatus {
     let read_only = mount.read_only.filter(|read_only| *read_only);
-    let recursive = if mount.recursive_read_only.as_deref() == Some("Enabled") { "Enabled" } else { "Disabled" };
+    let recursive = match mount.recursive_read_only.as_deref() {
+        Some("Enabled") => "Enabled",
+        Some("IfPossible") if run.is_some_and(|run| run.recursive_read_only) => "Enabled",
+        _ => "Disabled",
+    };
     VolumeMountStatus {
         name: mount.name.clone(),
         mount_path: mount.mount_path.clone(),
@@ -196,6 +202,33 @@ pub fn published_runs(status: &ContainerStatus) -> impl Iterator<Item = Containe
         image: status.image.clone(),
         image_id: status.image_id.clone(),
         user: status.user.as_ref().and_then(|user| user.linux.clone()),
+        recursive_read_only: (status.volume_mounts.or_empty().iter())
+            .any(|mount| mount.recursive_read_only.as_deref() == Some("Enabled")),
         ..ContainerFacts::default()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mount_that_is_recursive_if_possible_shows_what_its_run_got() {
+        for (asked, got, shown) in [
+            ("IfPossible", Some(true), "Enabled"),
+            ("IfPossible", Some(false), "Disabled"),
+            ("IfPossible", None, "Disabled"),
+            ("Enabled", None, "Enabled"),
+            ("Disabled", Some(true), "Disabled"),
+        ] {
+            let mount = VolumeMount {
+                read_only: Some(true),
+                recursive_read_only: Some(asked.into()),
+                ..VolumeMount::default()
+            };
+            let run =
+                got.map(|recursive_read_only| ContainerFacts { recursive_read_only, ..ContainerFacts::default() });
+            assert_eq!(mount_status(&mount, run.as_ref()).recursive_read_only.unwrap(), shown, "{asked}, {got:?}");
+        }
+    }
 }
