@@ -104,6 +104,11 @@ pub trait ContainerRuntime: NodeBackend {
         Err(Error::Unsupported)
     }
 
+    /// Says why a pod can never go from the resources of `granted` to those of `desired` while it runs.
+    fn resize_obstacle(&self, _granted: &Pod, _desired: &Pod) -> Option<String> {
+        None
+    }
+
     /// Gives these running containers, by name and id, the resources that `pod` now declares, with
     /// [`Feature::Resize`](crate::Feature::Resize).
     async fn resize(&self, _pod: &Arc<Pod>, _containers: &[(String, ContainerId)]) -> Result<()> {

@@ -137,6 +137,14 @@ impl ContainerRuntime for CriRuntime {
         }
     }
 
+    fn resize_obstacle(&self, granted: &Pod, desired: &Pod) -> Option<String> {
+        // The node lists the runtime's pods, which sets this, before it takes any pod.
+        let policy = &self.enforcement.get()?.policy;
+        policy
+            .resizes_swap(granted, desired)
+            .then(|| "In-place resize of containers with swap is not supported.".into())
+    }
+
     async fn resize(&self, pod: &Arc<Pod>, containers: &[(String, ContainerId)]) -> Result<()> {
         self.resize_containers(pod, containers).await
     }

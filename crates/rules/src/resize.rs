@@ -47,15 +47,17 @@ pub fn actuation(container: &Container, run: &ContainerFacts) -> Actuation {
     let Some(in_force) = run.resources.as_deref() else { return Actuation::None };
     let changed =
         [CPU, MEMORY].into_iter().filter(|resource| differs(container.resources.as_ref(), Some(in_force), resource));
-    let way = |resource| {
-        let policy = container.resize_policy.or_empty().iter().find(|policy| policy.resource_name == resource);
-        if policy.is_some_and(|policy| policy.restart_policy == "RestartContainer") {
-            Actuation::Restart
-        } else {
-            Actuation::InPlace
-        }
-    };
-    changed.map(way).max().unwrap_or(Actuation::None)
+    changed.map(|resource| actuation_of(container, resource)).max().unwrap_or(Actuation::None)
+}
+
+/// What a change to one of a container's resources takes, by its resize policy.
+pub fn actuation_of(container: &Container, resource: &str) -> Actuation {
+    let policy = container.resize_policy.or_empty().iter().find(|policy| policy.resource_name == resource);
+    if policy.is_some_and(|policy| policy.restart_policy == "RestartContainer") {
+        Actuation::Restart
+    } else {
+        Actuation::InPlace
+    }
 }
 
 /// Whether two versions of a pod ask for different resources.

@@ -7,7 +7,10 @@ use ferrolet_backend::{
     api::{Container, Pod, ResourceRequirements},
     is_sidecar,
 };
-use ferrolet_rules::resources::{Amounts, Bound, CPU, MEMORY, Qos, amounts, is_limited};
+use ferrolet_rules::{
+    resize::{Actuation, actuation_of},
+    resources::{Amounts, Bound, CPU, MEMORY, Qos, amounts, is_limited},
+};
 
 use crate::machine::Size;
 
@@ -144,6 +147,20 @@ impl ResourcePolicy {
         }
         let memory_and_swap = limits.memory.filter(|_| !self.unified && self.limits_swap);
         ContainerResources { limits, memory_and_swap, unified, oom_score_adj: self.oom_score(pod, container) }
+    }
+
+    /// Whether a resize changes, under a running container, the memory request that its share of swap follows from
+    /// (`disallowResizeForSwappableContainers`).
+    pub fn resizes_swap(&self, granted: &Pod, desired: &Pod) -> bool {
+        let changes = |(old, new): (&Container, &Container)| {
+            let (before, after) = (old.resources.as_ref(), new.resources.as_ref());
+            Bound::Request.of(before, MEMORY) != Bound::Request.of(after, MEMORY)
+                && actuation_of(old, MEMORY) == Actuation::InPlace
+                && (self.swap(granted, before) > 0 || self.swap(desired, after) > 0)
+        };
+        self.unified
+            && self.limits_swap
+            && granted.declared_containers().zip(desired.declared_containers()).any(changes)
     }
 
     fn limits(&self, cpu_request: Option<i64>, limit: impl Fn(&str) -> Option<i64>, pages: &Amounts) -> Limits {

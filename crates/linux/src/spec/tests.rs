@@ -90,6 +90,29 @@ fn swap_and_huge_pages_follow_the_cgroup_version() {
     assert_eq!(first_container(&policy, &fixed).unified["memory.swap.max"], "0");
 }
 
+#[test]
+fn only_a_new_memory_request_under_a_swapping_container_resizes_swap() {
+    let size = |request: &str, limit: &str, restart: &str| {
+        let mut spec = one(json!({"memory": request}), json!({"memory": limit}));
+        spec["containers"][0]["resizePolicy"] = json!([{"resourceName": "memory", "restartPolicy": restart}]);
+        pod(spec)
+    };
+    for (unified, limited_swap, restart, from, to, expected) in [
+        (true, true, "NotRequired", ("100", "500"), ("200", "500"), true),
+        (true, true, "NotRequired", ("500", "500"), ("200", "500"), true),
+        (true, true, "NotRequired", ("100", "500"), ("100", "600"), false),
+        (true, true, "NotRequired", ("500", "500"), ("600", "600"), false),
+        (true, true, "RestartContainer", ("100", "500"), ("200", "500"), false),
+        (true, false, "NotRequired", ("100", "500"), ("200", "500"), false),
+        (false, true, "NotRequired", ("100", "500"), ("200", "500"), false),
+    ] {
+        let mut policy = policy(unified);
+        policy.settings.limited_swap = limited_swap;
+        let resizes = policy.resizes_swap(&size(from.0, from.1, restart), &size(to.0, to.1, restart));
+        assert_eq!(resizes, expected, "{from:?} to {to:?} with {restart}, v2 {unified}, swap {limited_swap}");
+    }
+}
+
 fn run_of(pod: Pod, user: ImageUser) -> ContainerSpec {
     ContainerSpec {
         container: pod.containers()[0].clone(),

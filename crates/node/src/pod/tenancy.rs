@@ -19,6 +19,7 @@ use ferrolet_rules::{
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
+    Backend,
     clock::sleep_until,
     pods::{PodCell, Report, Wish},
     shared::Shared,
@@ -140,6 +141,11 @@ impl Tenancy {
     fn resize(&self, desired: &Pod) -> Result<(), Pending> {
         if !self.shared.capabilities().features.contains(&Feature::Resize) {
             return Err(Pending::infeasible("In-place resize is not supported on this node"));
+        }
+        if let Backend::Containers(runtime) = &self.shared.backend
+            && let Some(obstacle) = runtime.resize_obstacle(&self.granted(), desired)
+        {
+            return Err(Pending::infeasible(obstacle));
         }
         self.shared.ledger.lock().resize(&self.cell.id.uid, Charge::of(desired), &amounts(&self.node.allocatable))?;
         self.shared.room.send_replace(());
