@@ -9,7 +9,7 @@ use ferrolet_api::{Client, Recorder, Subject};
 use ferrolet_backend::{Capabilities, Error, Listener, Result};
 use ferrolet_heartbeat::{NodeHandle, NodeView};
 use ferrolet_resolve::Resolver;
-use ferrolet_rules::admission::Ledger;
+use ferrolet_rules::admission::{Host, Ledger};
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, watch};
 
@@ -56,6 +56,16 @@ impl Shared {
         if self.ledger.lock().release(uid).is_some() {
             self.room.send_replace(());
         }
+    }
+}
+
+/// The node, for the rules of placement.
+pub(crate) fn as_host(node: &NodeView) -> Host<'_> {
+    Host {
+        name: &node.name,
+        labels: &node.labels,
+        taints: &node.taints,
+        supplemental_groups_policy: node.supplemental_groups_policy,
     }
 }
 

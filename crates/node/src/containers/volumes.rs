@@ -6,10 +6,11 @@ use ferrolet_api::Subject;
 use ferrolet_backend::{Error, PodExt, Result, VolumeContent};
 use ferrolet_formats::go_quote;
 use ferrolet_resolve::VolumeFeed;
-use ferrolet_rules::{lifecycle::Done, time::Backoff};
+use ferrolet_rules::{admission::volume_belongs, lifecycle::Done, time::Backoff};
 use tokio_util::sync::CancellationToken;
 
 use super::steps::{Progress, Site, cuttable};
+use crate::shared::as_host;
 
 /// A persistent volume's way of asking that its users be in a group.
 const GROUP_ANNOTATION: &str = "pv.beta.kubernetes.io/gid";
@@ -65,6 +66,13 @@ impl Keeper {
             self.site.runtime.storage().ok_or_else(|| Error::failed("this node has no storage for volumes"))?;
         let content = self.feed.current().await?;
         if let VolumeContent::Claimed(volume) = &content {
+            // A pod that names its node goes around the scheduler, and a local volume's path means other data here.
+            if !volume_belongs(volume, as_host(&self.site.shared.view())) {
+                let name = go_quote(volume.metadata.name.as_deref().unwrap_or_default());
+                return Err(Error::failed(format!(
+                    "NodeAffinity check failed: persistent volume {name} is not on this node"
+                )));
+            }
             let group = volume.metadata.annotations.as_ref().and_then(|annotations| annotations.get(GROUP_ANNOTATION));
             let group = group
                 .map(|group| group.parse().map_err(|_| Error::failed(format!("{GROUP_ANNOTATION} is not a number"))));

@@ -6,7 +6,7 @@ use ferrolet_api::Subject;
 use ferrolet_backend::{Error, PodExt, api::Pod};
 use ferrolet_heartbeat::NodeView;
 use ferrolet_rules::{
-    admission::{Charge, Fit, Host, Rejection, check_placement, check_pressure, check_support},
+    admission::{Charge, Fit, Rejection, check_placement, check_pressure, check_support},
     resize::recall_allocation,
     resources::amounts,
     status::{is_terminal, unadmitted},
@@ -16,7 +16,7 @@ use ferrolet_rules::{
 use super::Arrival;
 use crate::{
     pods::{PodCell, Report, Wish},
-    shared::Shared,
+    shared::{Shared, as_host},
 };
 
 /// How often a backend that has put a pod off is asked again.
@@ -85,12 +85,6 @@ pub(super) async fn wait(shared: &Shared, cell: &PodCell) -> bool {
 }
 
 fn judge(shared: &Shared, pod: &Pod, node: &NodeView) -> Verdict {
-    let host = Host {
-        name: &node.name,
-        labels: &node.labels,
-        taints: &node.taints,
-        supplemental_groups_policy: node.supplemental_groups_policy,
-    };
     // The backend goes first: a pod that it puts off would otherwise be failed, and made again, over and over.
     match shared.backend.admit(pod) {
         Ok(()) => {}
@@ -99,7 +93,7 @@ fn judge(shared: &Shared, pod: &Pod, node: &NodeView) -> Verdict {
     }
     let checks = check_pressure(pod, node.pressure)
         .and_then(|()| check_support(pod, &shared.capabilities().features))
-        .and_then(|()| check_placement(pod, host));
+        .and_then(|()| check_placement(pod, as_host(node)));
     if let Err(rejection) = checks {
         return Verdict::Rejected(rejection);
     }

@@ -5,7 +5,7 @@ mod placement;
 mod support;
 
 pub use ledger::{Charge, Fit, Ledger};
-pub use placement::{Host, check_placement, check_pressure};
+pub use placement::{Host, check_placement, check_pressure, volume_belongs};
 pub use support::{check_support, is_token_volume};
 
 /// Why a pod is refused for good.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ferrolet_backend::{
     OrEmpty, PodExt, Pressure,
-    api::{NodeSelectorRequirement, NodeSelectorTerm, Pod, Taint, Toleration},
+    api::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PersistentVolume, Pod, Taint, Toleration},
 };
 
 use super::Rejection;
@@ -76,7 +76,17 @@ fn selects(pod: &Pod, host: Host<'_>) -> bool {
     let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
     let required = affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
     spec.node_selector.iter().flatten().all(|(key, value)| host.labels.get(key) == Some(value))
-        && required.is_none_or(|required| required.node_selector_terms.iter().any(|term| term_matches(term, host)))
+        && selector_matches(required, host)
+}
+
+/// Whether a persistent volume's node affinity allows its use here.
+pub fn volume_belongs(volume: &PersistentVolume, host: Host<'_>) -> bool {
+    let affinity = volume.spec.as_ref().and_then(|spec| spec.node_affinity.as_ref());
+    selector_matches(affinity.and_then(|affinity| affinity.required.as_ref()), host)
+}
+
+fn selector_matches(required: Option<&NodeSelector>, host: Host<'_>) -> bool {
+    required.is_none_or(|required| required.node_selector_terms.iter().any(|term| term_matches(term, host)))
 }
 
 fn term_matches(term: &NodeSelectorTerm, host: Host<'_>) -> bool {
