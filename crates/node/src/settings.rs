@@ -27,7 +27,7 @@ pub struct NodeSettings {
     pub poll_period: Option<Duration>,
     /// How long a question to the backend may take.
     pub backend_timeout: Duration,
-    /// Sources of pods beside the API server.
+    /// Sources of pods beside the API server. If several declare one name, the first has it.
     pub static_sources: Vec<StaticSource>,
     /// The wall clock.
     pub clock: Clock,

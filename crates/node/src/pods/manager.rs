@@ -20,6 +20,7 @@ use tokio::task::JoinSet;
 use super::{
     PodCell, Wish,
     mirrors::{Mirrors, is_mirror},
+    statics::Declared,
 };
 use crate::{
     Backend, StaticSource,
@@ -49,6 +50,7 @@ struct Manager<'a> {
     /// Pods that came back with the same UID while their task was still taking them down.
     returning: HashMap<PodUid, (&'static str, Arc<Pod>)>,
     mirrors: Mirrors,
+    statics: Declared,
 }
 
 pub(crate) async fn manage(shared: &Arc<Shared>, mut sources: Vec<StaticSource>) {
@@ -70,6 +72,7 @@ pub(crate) async fn manage(shared: &Arc<Shared>, mut sources: Vec<StaticSource>)
         unreadable: HashSet::new(),
         returning: HashMap::new(),
         mirrors: Mirrors::default(),
+        statics: Declared::new(sources.iter().map(|source| source.name)),
     };
     manager.hear(News::Held(held));
     for source in sources.iter_mut().filter(|source| source.name == "file") {
@@ -118,7 +121,11 @@ impl Manager<'_> {
                 self.unclaimed = without_task.map(|held| (held.pod.uid.clone(), held)).collect();
                 self.clear_orphans();
             }
-            News::Static(source, pods) => self.replace(source, pods),
+            News::Static(source, pods) => {
+                for (source, pods) in self.statics.update(source, pods) {
+                    self.replace(source, pods);
+                }
+            }
             News::Api(change) => match *change {
                 Change::Listed(pods) => self.relist(pods, &[]),
                 Change::PartlyListed { readable, unreadable } => self.relist(readable, &unreadable),

@@ -3,6 +3,7 @@
 mod directory;
 mod manager;
 mod mirrors;
+mod statics;
 mod table;
 
 pub(crate) use directory::Directory;
