@@ -1,6 +1,7 @@
 //! The backend against a scripted runtime, over a real socket.
 #![cfg(test)]
 
+mod compatibility;
 mod fake;
 mod health;
 mod observing;
