@@ -40,12 +40,13 @@ impl Cluster {
                 {"type": "bridge", "bridge": "cni0", "isGateway": true, "ipam": addresses},
                 {"type": "portmap", "capabilities": {"portMappings": true}},
             ],
-        });
-        if self.read(CNI_CONFIG).is_ok_and(|present| present == network.to_string()) {
+        })
+        .to_string();
+        if self.read(CNI_CONFIG).is_ok_and(|present| present == network) {
             // containerd would reload it, and might catch it half written.
             return Ok(());
         }
-        self.write(CNI_CONFIG, network.to_string())
+        self.write(CNI_CONFIG, network)
     }
 
     /// Waits until containerd answers.

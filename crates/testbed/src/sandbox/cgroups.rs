@@ -71,13 +71,10 @@ impl Cgroups {
         Ok(())
     }
 
-    /// Moves the first process out of the root, which it had to be in to root its cgroup namespace there.
-    pub(super) fn delegate(&self, init: u32) -> Result<()> {
-        for root in self.roots() {
-            fs::write(root.join(SERVICES).join("cgroup.procs"), init.to_string())?;
-            if self.is_v2() {
-                enable(root, fs::read_to_string(root.join("cgroup.controllers"))?.split_whitespace())?;
-            }
+    /// Offers the root's controllers to its children. The first process must have passed through it by now.
+    pub(super) fn delegate(&self) -> Result<()> {
+        for root in self.roots().filter(|_| self.is_v2()) {
+            enable(root, fs::read_to_string(root.join("cgroup.controllers"))?.split_whitespace())?;
         }
         Ok(())
     }

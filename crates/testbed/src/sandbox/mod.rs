@@ -56,7 +56,7 @@ impl Sandbox {
         let state = state.keep();
         cgroups.create().context("cannot create the node's cgroups")?;
         let init = Init::start(&cgroups).context("cannot create the node's namespaces")?;
-        cgroups.delegate(init.process.pid()).context("cannot hand the node its cgroup controllers")?;
+        cgroups.delegate().context("cannot hand the node its cgroup controllers")?;
 
         let sandbox = Self { init, cgroups, state, _janitor: janitor };
         tools.link_into(&sandbox.state.join("bin"))?;
@@ -163,7 +163,8 @@ impl Init {
     fn start(cgroups: &Cgroups) -> Result<Self> {
         let mut command = Command::new("sh");
         command.args(["-c", "cat; exit"]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        let process = Process(system::spawn_init(command.process_group(0), cgroups.open_root_procs()?)?);
+        let (root, services) = (cgroups.open_root_procs()?, cgroups.open_service_procs()?);
+        let process = Process(system::spawn_init(command.process_group(0), root, services)?);
         let pidfd = Arc::new(pidfd_open(Pid::from_child(&process.0), PidfdFlags::empty())?);
         Ok(Self { process, pidfd })
     }

@@ -24,11 +24,13 @@ const JOINED: Kind = Kind::MOUNT
     .union(Kind::INTER_PROCESS_COMMUNICATION)
     .union(Kind::CONTROL_GROUP);
 
-/// Starts `command` as the first process of new namespaces, rooted in the cgroups whose `cgroup.procs` are given.
-pub(super) fn spawn_init(command: &mut Command, cgroup_procs: Vec<File>) -> Result<Child> {
+/// Starts `command` as the first process of new namespaces. The files are the `cgroup.procs` of the groups that become
+/// their roots, and of the groups in which the process stays.
+pub(super) fn spawn_init(command: &mut Command, root_procs: Vec<File>, cgroup_procs: Vec<File>) -> Result<Child> {
     let isolate = move || {
-        join_cgroups(&cgroup_procs)?;
+        join_cgroups(&root_procs)?;
         unshare(UnshareFlags::from_bits_retain(JOINED.bits()))?;
+        join_cgroups(&cgroup_procs)?;
         mount_change(c"/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
         Ok(mount(c"proc", c"/proc", c"proc", MountFlags::empty(), None)?)
     };

@@ -20,7 +20,7 @@ pub(super) struct Tool {
 pub(super) const TOOLS: &[Tool] = &[
     Tool {
         name: "kubernetes",
-        programs: &["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kubectl"],
+        programs: &["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy", "kubectl"],
         suits: is_kubernetes_1_34,
         sources: &[
             Conda(&["kubernetes-server=1.34.3", "kubernetes-node=1.34.3", "kubernetes-client=1.34.3"]),

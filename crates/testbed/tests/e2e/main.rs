@@ -5,6 +5,7 @@
 //! it waits for a later sign of progress and then looks.
 
 mod admission;
+mod claims;
 mod configuration;
 mod environment;
 mod harness;
@@ -18,6 +19,7 @@ mod resources;
 mod restart;
 mod security;
 mod server;
+mod services;
 mod static_pods;
 mod swap;
 mod termination;
@@ -32,11 +34,13 @@ fn main() -> std::process::ExitCode {
         lifecycle::CASES,
         images::CASES,
         volumes::CASES,
+        claims::CASES,
         probes::CASES,
         updates::CASES,
         admission::CASES,
         environment::CASES,
         network::CASES,
+        services::CASES,
         resources::CASES,
         security::CASES,
         server::CASES,

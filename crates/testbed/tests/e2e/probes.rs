@@ -94,8 +94,14 @@ fn grpc_probe_follows_the_server(t: &Test) -> Result<()> {
     );
     let server = t.cluster.service("grpc-health");
     server.launch(words(&etcd))?;
-    let checking =
-        |grpc| merge(sleeping(json!({"readinessProbe": probe(json!({"grpc": grpc}))})), json!({"hostNetwork": true}));
+    let checking = |grpc| {
+        merge(
+            sleeping(
+                json!({"readinessProbe": probe(json!({"grpc": grpc, "timeoutSeconds": 10, "failureThreshold": 1}))}),
+            ),
+            json!({"hostNetwork": true}),
+        )
+    };
     t.start("pod", checking(json!({"port": 12379})))?;
 
     t.create("unknown-service", checking(json!({"port": 12379, "service": "unknown"})))?;

@@ -112,7 +112,7 @@ fn starting_pods_survive_kills(t: &Test) -> Result<()> {
     let inits = ["one", "two"].map(|name| container(name, "echo >>/out/steps", json!({})));
     let spec =
         t.sharing(merge(running(&format!("echo >>/out/steps; {SLEEP}"), json!({})), json!({"initContainers": inits})));
-    // Each round's pods are at different steps when their first, second or third container is seen to run.
+    // Each round's pods are at different steps when this many of their nine containers have run.
     let mut names = Vec::new();
     for (round, steps) in [1, 3, 5, 7].into_iter().enumerate() {
         let before = t.lines("steps").len();
@@ -126,7 +126,9 @@ fn starting_pods_survive_kills(t: &Test) -> Result<()> {
     }
     for name in &names {
         let pod = t.wait_ready(name)?;
-        assert!(instances(&pod).iter().all(|instance| instance[2] == 0), "{name} has restarts: {}", pod["status"]);
+        for status in ["one", "two", "main"].map(|container| status_of(&pod, container)) {
+            assert_eq!(status["restartCount"], 0, "{name}/{} after {}", text(&status["name"]), status["lastState"]);
+        }
         until("one sandbox and one container to run", || Ok(t.runtime_tasks(&pod)?.len() == 2))?;
     }
     Ok(())

@@ -11,6 +11,7 @@ pub const CASES: &[Case] = &[
     case!(changed_manifest_replaces_the_pod),
     case!(backup_file_does_not_shadow_a_manifest).alone().stock_fails("reads every file"),
     case!(starts_without_the_api_server).alone(),
+    case!(file_has_a_name_before_the_url).alone().stock_fails("runs whichever it saw first"),
 ];
 
 fn saying(word: &str) -> Value {
@@ -70,4 +71,19 @@ fn starts_without_the_api_server(t: &Test) -> Result<()> {
     assert_eq!(t.lines("runs").len(), 1);
     assert_eq!(instances(&t.wait_ready("bound")?), instances(&bound));
     Ok(())
+}
+
+fn file_has_a_name_before_the_url(t: &Test) -> Result<()> {
+    let served = json!({"metadata": {"namespace": t.namespace}, "spec": {"nodeName": null}});
+    t.cluster.write(&t.shared("pod.json"), merge(pod("pod", saying("url")), served).to_string())?;
+    let mut server = t.cluster.command("busybox");
+    let _server = t.cluster.spawn(server.args(["httpd", "-f", "-p", "127.0.0.1:18010", "-h", &t.shared("")]))?;
+    let url = json!({"staticPodURL": "http://127.0.0.1:18010/pod.json", "httpCheckFrequency": "1s"});
+    t.cluster.start_agent(&t.agent.with_config(url))?;
+    t.wait_logs(&format!("pod-{NODE}"), "", "url\n")?;
+
+    let mirror = t.write_manifest("pod.json", "pod", saying("file"))?;
+    t.wait_logs(&mirror, "", "file\n")?;
+    fs::remove_file(t.cluster.path(&t.manifest_path("pod.json")))?;
+    t.wait_logs(&mirror, "", "url\n")
 }

@@ -42,10 +42,11 @@ impl<'a> Test<'a> {
         })
     }
 
-    /// The case's events, and the agent's last words about it.
+    /// The case's last events, and the agent's last words about it.
     pub(super) fn evidence(&self) -> String {
         let mut evidence = String::new();
-        for event in self.api.list(&self.path("events")).unwrap_or_default() {
+        let events = self.api.list(&self.path("events")).unwrap_or_default();
+        for event in &events[events.len().saturating_sub(20)..] {
             let [object, reason, message] =
                 [&event["involvedObject"]["name"], &event["reason"], &event["message"]].map(text);
             writeln!(evidence, "event: {object}: {reason}: {message}").ok();
