@@ -70,6 +70,11 @@ pub trait NodeBackend: Send + Sync + 'static {
     async fn container_metrics(&self, _pods: &[Arc<Pod>]) -> Result<ByteStream> {
         Err(Error::Unsupported)
     }
+
+    /// Prometheus text to add to the node's own `/metrics`.
+    fn metrics(&self) -> String {
+        String::new()
+    }
 }
 
 /// What a backend says about its node.

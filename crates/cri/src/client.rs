@@ -8,7 +8,7 @@ use ferrolet_formats::GoDuration;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::uri::PathAndQuery;
 use prost::Message;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 use tonic::{
     Code, Status,
     client::Grpc,
@@ -16,7 +16,7 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-use crate::{CriSettings, SetupError, api::Call};
+use crate::{CriSettings, SetupError, api::Call, metrics::Operations};
 
 const LARGEST_MESSAGE: usize = 16 << 20;
 
@@ -72,6 +72,7 @@ pub struct Client {
     pub(crate) timeout: Duration,
     /// Signalled by any sign that the runtime is unwell.
     pub(crate) trouble: Notify,
+    pub(crate) operations: Operations,
 }
 
 #[derive(Clone)]
@@ -93,7 +94,8 @@ impl Client {
     pub(crate) fn new(settings: &CriSettings) -> Result<Arc<Self>, SetupError> {
         let runtime = Service::new(&settings.endpoint)?;
         let images = settings.image_endpoint.as_deref().map_or_else(|| Ok(runtime.clone()), Service::new)?;
-        Ok(Arc::new(Self { runtime, images, timeout: settings.request_timeout, trouble: Notify::new() }))
+        let (trouble, operations) = Default::default();
+        Ok(Arc::new(Self { runtime, images, timeout: settings.request_timeout, trouble, operations }))
     }
 
     /// Makes a call with the usual deadline.
@@ -121,7 +123,10 @@ impl Client {
                 grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
                 grpc.unary(tonic::Request::new(request), PathAndQuery::from_static(path), Encoded).await
             };
-            let cause = match tokio::time::timeout(limit, exchange).await {
+            let (method, begun) = (path.rsplit('/').next().unwrap_or(path), Instant::now());
+            let outcome = tokio::time::timeout(limit, exchange).await;
+            self.operations.count(method, begun.elapsed(), !matches!(outcome, Ok(Ok(_))));
+            let cause = match outcome {
                 Ok(Ok(answer)) => return Ok(answer.into_inner()),
                 // Only a status that was made on this side has a source.
                 Ok(Err(status)) => match (status.source(), status.message()) {
@@ -132,7 +137,6 @@ impl Client {
                 Err(_) => format!("timed out after {}", GoDuration(limit)),
             };
             self.trouble.notify_one();
-            let method = path.rsplit('/').next().unwrap_or(path);
             Err(CallError::NoAnswer(format!("no answer to {method} from {}: {cause}", service.address)))
         })
     }

@@ -24,8 +24,17 @@ pub enum Kind {
 
 enum Life {
     /// With its process, if that was asked for and is known.
-    Running(Option<i32>),
+    Running(Option<Process>),
     Over,
+}
+
+/// The rest of the verbose information holds the environment, and must go nowhere.
+#[derive(Deserialize)]
+pub struct Process {
+    pub pid: i32,
+    /// Only a sandbox has it here.
+    #[serde(default)]
+    pub image: String,
 }
 
 /// A pause between looks that grows with the time waited, so that an answer is never more than a tenth late.
@@ -33,20 +42,21 @@ pub async fn pause_since(start: Instant) {
     sleep((start.elapsed() / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
 }
 
-/// Returns once the runtime has recorded the end.
-pub async fn ended(client: &Client, kind: Kind, id: &str) {
-    let pid = loop {
+/// Returns once the runtime has recorded the end. If the process can be seen from here, `found` gets it and its cgroup.
+pub async fn ended(client: &Client, kind: Kind, id: &str, found: impl FnOnce(Process, &str)) {
+    let process = loop {
         match look(client, kind, id, true).await {
-            Ok(Life::Running(pid)) => break pid,
+            Ok(Life::Running(process)) => break process,
             Ok(Life::Over) => return,
             Err(CallError::Refused { .. }) => break None,
             Err(CallError::NoAnswer(_)) => sleep(LONGEST_PAUSE).await,
         }
     };
     // With no watch, either the process has just gone or it cannot be seen from here. The loop below suits both.
-    if let Some(pid) = pid
-        && let Some(watch) = ExitWatch::open(pid, id).await
+    if let Some(process) = process
+        && let Some(watch) = ExitWatch::open(process.pid, id).await
     {
+        found(process, watch.cgroup());
         watch.exited().await;
     }
     let start = Instant::now();
@@ -72,17 +82,12 @@ async fn look(client: &Client, kind: Kind, id: &str, verbose: bool) -> Result<Li
         }
     };
     match answer {
-        Ok((true, info)) => Ok(Life::Running(pid(&info))),
+        Ok((true, info)) => Ok(Life::Running(process(&info))),
         Err(error) if !error.is(Code::NotFound) => Err(error),
         _ => Ok(Life::Over),
     }
 }
 
-/// The rest of the verbose information holds the environment, and must go nowhere.
-fn pid(info: &BTreeMap<String, String>) -> Option<i32> {
-    #[derive(Deserialize)]
-    struct Info {
-        pid: i32,
-    }
-    serde_json::from_slice::<Info>(info.get("info")?.as_bytes()).ok().map(|info| info.pid)
+fn process(info: &BTreeMap<String, String>) -> Option<Process> {
+    serde_json::from_slice(info.get("info")?.as_bytes()).ok()
 }

@@ -14,12 +14,14 @@ mod health;
 mod images;
 mod labels;
 mod log_files;
+mod metrics;
 mod node;
 mod observer;
 mod resize;
 mod runtime;
 mod sandboxes;
 mod status;
+mod usage;
 
 use std::{
     path::PathBuf,
@@ -29,6 +31,8 @@ use std::{
 
 use ferrolet_backend::PodStorage;
 use ferrolet_linux::{Enforcement, Host, HostSettings};
+use ferrolet_stats::Meter;
+pub use ferrolet_stats::MeterSettings;
 use ferrolet_storage::FileError;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -52,6 +56,8 @@ pub struct CriSettings {
     pub container_logs_dir: PathBuf,
     /// The machine's settings.
     pub host: HostSettings,
+    /// What the stats cover.
+    pub stats: MeterSettings,
 }
 
 impl Default for CriSettings {
@@ -63,6 +69,7 @@ impl Default for CriSettings {
             pod_logs_dir: "/var/log/pods".into(),
             container_logs_dir: "/var/log/containers".into(),
             host: HostSettings::default(),
+            stats: MeterSettings::default(),
         }
     }
 }
@@ -84,6 +91,7 @@ pub struct CriRuntime {
     host: Arc<Host>,
     logs: Arc<LogFiles>,
     storage: Arc<dyn PodStorage>,
+    meter: Arc<Meter>,
     observer: Observer,
     actuated: Arc<Actuated>,
     // These three need the runtime's answer, and are filled when it first gives one.
@@ -98,13 +106,17 @@ impl CriRuntime {
     /// Reads the machine and the saved state, which blocks briefly. The runtime need not be up.
     pub fn new(settings: CriSettings, storage: Arc<dyn PodStorage>) -> Result<Self, SetupError> {
         let (client, host) = (Client::new(&settings)?, Host::new(settings.host)?);
+        let disks = Box::new(usage::Disks(client.clone()));
+        let meter = Arc::new(Meter::new(settings.stats, &host, settings.pod_logs_dir.clone(), disks)?);
+        let logs = Arc::new(LogFiles { pods: settings.pod_logs_dir, links: settings.container_logs_dir });
         Ok(Self {
             actuated: Actuated::load(&host.settings.root_dir)?,
-            observer: Observer::new(client.clone()),
+            observer: Observer::new(client.clone(), meter.clone(), logs.clone()),
             client,
             host: host.into(),
-            logs: LogFiles { pods: settings.pod_logs_dir, links: settings.container_logs_dir }.into(),
-            storage,
+            logs,
+            storage: meter.watch_storage(storage),
+            meter,
             name: OnceCell::new(),
             enforcement: OnceCell::new(),
             image_directory: OnceCell::new(),

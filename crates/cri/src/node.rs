@@ -4,10 +4,12 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use ferrolet_backend::{
     ByteStream, Capabilities, ContainerTarget, Error, Feature, Health, LogOptions, NodeBackend, NodeDescription,
-    Notifier, PodExt, Relay, Result, StreamChoice,
-    api::{ContainerImage, NodeRuntimeHandler, NodeRuntimeHandlerFeatures},
+    Notifier, PodExt, PodUid, Relay, Result, StreamChoice,
+    api::{ContainerImage, NodeRuntimeHandler, NodeRuntimeHandlerFeatures, Pod},
     async_trait,
+    stats::{Detail, Summary},
 };
+use ferrolet_formats::prometheus::Page;
 use ferrolet_linux::{Enforcement, cgroups::CgroupDriver};
 use ferrolet_storage::{blocking, logs};
 use tokio::time::Instant;
@@ -39,6 +41,11 @@ impl CriRuntime {
     pub async fn name(&self) -> Result<&str> {
         let ask = async || self.client.call_within(version_request(), PATIENCE).await.map(|answer| answer.runtime_name);
         Ok(self.name.get_or_try_init(ask).await?)
+    }
+
+    /// Measures these pods' local volumes, logs and writable layers now, for the stats that follow.
+    pub async fn measure_disks(&self, pods: &[PodUid]) {
+        self.meter.measure_disks(pods).await;
     }
 
     /// The cgroup tree, set up on first use for the runtime's own driver if it names one.
@@ -170,7 +177,22 @@ impl NodeBackend for CriRuntime {
     async fn logs(&self, target: &ContainerTarget, options: &LogOptions) -> Result<ByteStream> {
         let path = status::of_container(&self.client, &target.id).await?.log_path;
         let (client, id) = (self.client.clone(), target.id.clone());
-        Ok(logs::read(path, options, async move { exits::ended(&client, Kind::Container, &id).await }))
+        Ok(logs::read(path, options, async move { exits::ended(&client, Kind::Container, &id, |_, _| ()).await }))
+    }
+
+    async fn stats(&self, pods: &[Arc<Pod>], detail: Detail) -> Result<Summary> {
+        self.meter.summary(pods, self.enforcement.get().map(Arc::as_ref), detail).await
+    }
+
+    async fn container_metrics(&self, pods: &[Arc<Pod>]) -> Result<ByteStream> {
+        self.meter.container_metrics(pods, self.enforcement.get().map(Arc::as_ref)).await
+    }
+
+    fn metrics(&self) -> String {
+        let mut page = Page::default();
+        self.client.operations.write(&mut page);
+        self.meter.write_claim_metrics(&mut page);
+        page.finish()
     }
 
     async fn relay(&self, request: Relay<'_>) -> Result<http::Uri> {

@@ -8,8 +8,11 @@ use std::{
 };
 
 use ferrolet_backend::{
-    ContainerFacts, ContainerState, HeldPod, Notifier, PodFacts, PodUid, SOURCE_ANNOTATION, SandboxFacts,
+    ContainerFacts, ContainerState, HeldPod, Notifier, PodFacts, PodRef, PodUid, SOURCE_ANNOTATION, SandboxFacts,
+    Timestamp,
 };
+use ferrolet_stats::{Meter, Role, Run, Tracked};
+use ferrolet_storage::{FileError, element};
 use futures_util::future::{try_join, try_join_all};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
@@ -18,13 +21,16 @@ use tonic::Code;
 use crate::{
     api::{self, ContainerFilter, ListContainersRequest, ListPodSandboxRequest, PodSandboxFilter, PodSandboxState},
     client::{CallError, Client},
-    exits::{self, Kind},
+    exits::{self, Kind, Process},
     labels::{self, Labels},
+    log_files::LogFiles,
     status,
 };
 
 pub struct Observer {
     client: Arc<Client>,
+    meter: Arc<Meter>,
+    logs: Arc<LogFiles>,
     pub notifier: OnceLock<Notifier>,
     /// By the id of the sandbox or container.
     known: Mutex<HashMap<String, Known>>,
@@ -36,25 +42,30 @@ struct Known {
     /// Whether this agent has asked for its end.
     stopped: bool,
     watch: Option<AbortOnDropHandle<()>>,
+    /// Its place in the stats, once the watch has found its process.
+    tracked: Arc<OnceLock<Tracked>>,
 }
+
+type Tracker = Box<dyn FnOnce(Process, &str) -> Result<(), FileError> + Send>;
 
 #[derive(Clone)]
 enum Facts {
-    Sandbox(SandboxFacts),
+    /// With the time it was made.
+    Sandbox(SandboxFacts, Timestamp),
     Container(Box<ContainerFacts>),
 }
 
 impl Observer {
-    pub fn new(client: Arc<Client>) -> Self {
-        Self { client, notifier: OnceLock::new(), known: Mutex::default() }
+    pub fn new(client: Arc<Client>, meter: Arc<Meter>, logs: Arc<LogFiles>) -> Self {
+        Self { client, meter, logs, notifier: OnceLock::new(), known: Mutex::default() }
     }
 
     /// One pod's facts. From now on the end of anything in it that runs is reported.
-    pub async fn observe(&self, pod: &PodUid) -> Result<PodFacts, CallError> {
-        let (sandboxes, containers) = self.list(labels::selector(pod)).await?;
+    pub async fn observe(&self, pod: &PodRef) -> Result<PodFacts, CallError> {
+        let (sandboxes, containers) = self.list(labels::selector(&pod.uid)).await?;
         let listed: HashSet<_> =
             sandboxes.iter().map(|one| &one.id).chain(containers.iter().map(|one| &one.id)).collect();
-        self.known.lock().retain(|id, known| known.pod != *pod || listed.contains(id));
+        self.known.lock().retain(|id, known| known.pod != pod.uid || listed.contains(id));
 
         let (sandboxes, containers) = try_join(
             try_join_all(sandboxes.iter().map(|listed| async { self.keep(pod, self.sandbox(listed).await) })),
@@ -64,7 +75,7 @@ impl Observer {
         let mut all = PodFacts::default();
         for facts in sandboxes.into_iter().chain(containers).flatten() {
             match facts {
-                Facts::Sandbox(sandbox) => all.sandboxes.push(sandbox),
+                Facts::Sandbox(sandbox, _) => all.sandboxes.push(sandbox),
                 Facts::Container(container) => all.containers.push(*container),
             }
         }
@@ -98,7 +109,7 @@ impl Observer {
     /// A pod's ready sandbox, as last observed.
     pub fn sandbox_of(&self, pod: &str) -> Option<String> {
         let ready =
-            |known: &Known| *known.pod == *pod && matches!(&known.facts, Facts::Sandbox(sandbox) if sandbox.ready);
+            |known: &Known| *known.pod == *pod && matches!(&known.facts, Facts::Sandbox(sandbox, _) if sandbox.ready);
         self.known.lock().iter().find(|(_, known)| ready(known)).map(|(id, _)| id.clone())
     }
 
@@ -136,10 +147,11 @@ impl Observer {
 
     async fn sandbox(&self, listed: &api::PodSandbox) -> Result<Facts, CallError> {
         let ready = listed.state() == PodSandboxState::SandboxReady;
-        Ok(Facts::Sandbox(match self.recall(&listed.id) {
-            Some((Facts::Sandbox(facts), _)) if facts.ready == ready => facts,
+        let facts = match self.recall(&listed.id) {
+            Some((Facts::Sandbox(facts, _), _)) if facts.ready == ready => facts,
             _ => status::sandbox_facts(&self.client, &listed.id).await?,
-        }))
+        };
+        Ok(Facts::Sandbox(facts, status::time(listed.created_at)))
     }
 
     async fn container(&self, listed: &api::Container) -> Result<Facts, CallError> {
@@ -161,28 +173,56 @@ impl Observer {
     }
 
     /// Remembers what was read, and watches it if it runs. What was removed since it was listed is left out.
-    fn keep(&self, pod: &PodUid, read: Result<Facts, CallError>) -> Result<Option<Facts>, CallError> {
+    fn keep(&self, pod: &PodRef, read: Result<Facts, CallError>) -> Result<Option<Facts>, CallError> {
         let facts = match read {
             Err(error) if error.is(Code::NotFound) => return Ok(None),
             other => other?,
         };
         let (kind, id, running) = match &facts {
-            Facts::Sandbox(sandbox) => (Kind::Sandbox, sandbox.id.to_string(), sandbox.ready),
+            Facts::Sandbox(sandbox, _) => (Kind::Sandbox, sandbox.id.to_string(), sandbox.ready),
             Facts::Container(container) => (Kind::Container, container.id.to_string(), container.is_running()),
         };
         let mut known = self.known.lock();
-        let (stopped, watch) = known.remove(&id).map(|old| (old.stopped, old.watch)).unwrap_or_default();
-        let watch =
-            watch.filter(|watch| !watch.is_finished()).or_else(|| running.then(|| self.watch(pod, kind, &id))?);
-        known.insert(id, Known { pod: pod.clone(), facts: facts.clone(), stopped, watch });
+        let (stopped, watch, tracked) =
+            known.remove(&id).map(|old| (old.stopped, old.watch, old.tracked)).unwrap_or_default();
+        let tracked = if running { tracked } else { Arc::default() };
+        let watch = watch
+            .filter(|watch| !watch.is_finished())
+            .or_else(|| running.then(|| self.watch(pod, kind, &id, self.tracker(pod, &id, &facts, &tracked)))?);
+        known.insert(id, Known { pod: pod.uid.clone(), facts: facts.clone(), stopped, watch, tracked });
         Ok(Some(facts))
     }
 
-    fn watch(&self, pod: &PodUid, kind: Kind, id: &str) -> Option<AbortOnDropHandle<()>> {
+    /// What enters a run in the stats when its process is found.
+    fn tracker(&self, pod: &PodRef, id: &str, facts: &Facts, tracked: &Arc<OnceLock<Tracked>>) -> Tracker {
+        let (meter, logs, tracked) = (self.meter.clone(), self.logs.clone(), Arc::downgrade(tracked));
+        let (pod, id, facts) = (pod.clone(), id.to_owned(), facts.clone());
+        Box::new(move |Process { pid, image }, cgroup| {
+            let Some(tracked) = tracked.upgrade().filter(|tracked| tracked.get().is_none()) else { return Ok(()) };
+            let (role, image, started) = match facts {
+                Facts::Sandbox(_, made) => (Role::Sandbox, image, made),
+                Facts::Container(run) => {
+                    let ContainerState::Running { started } = run.state else { return Ok(()) };
+                    let logs = logs.directory(&pod)?.join(element(&run.name)?);
+                    (Role::Container { name: run.name, logs }, run.image, started)
+                }
+            };
+            let entry = meter.track(&pod, Run { id, role, image, started, cgroup: cgroup.into(), pid })?;
+            tracked.get_or_init(|| entry);
+            Ok(())
+        })
+    }
+
+    fn watch(&self, pod: &PodRef, kind: Kind, id: &str, track: Tracker) -> Option<AbortOnDropHandle<()>> {
         let (client, notifier, pod, id) =
-            (self.client.clone(), self.notifier.get()?.clone(), pod.clone(), id.to_owned());
+            (self.client.clone(), self.notifier.get()?.clone(), pod.uid.clone(), id.to_owned());
         Some(AbortOnDropHandle::new(tokio::spawn(async move {
-            exits::ended(&client, kind, &id).await;
+            let found = |process, cgroup: &str| {
+                if let Err(error) = track(process, cgroup) {
+                    tracing::warn!(%error, %pod, id, "a container will have no stats");
+                }
+            };
+            exits::ended(&client, kind, &id, found).await;
             notifier.pod_changed(&pod);
         })))
     }

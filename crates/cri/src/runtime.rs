@@ -35,7 +35,7 @@ impl ContainerRuntime for CriRuntime {
 
     async fn observe(&self, pod: &PodRef) -> Result<PodFacts> {
         self.name().await?;
-        let mut facts = self.observer.observe(&pod.uid).await?;
+        let mut facts = self.observer.observe(pod).await?;
         for run in facts.containers.iter_mut().filter(|run| run.is_running()) {
             run.resources = self.actuated.get(&pod.uid, &run.name).map(Box::new);
         }

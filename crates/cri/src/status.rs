@@ -110,7 +110,7 @@ impl ContainerStatus {
     }
 }
 
-fn time(nanoseconds: i64) -> Timestamp {
+pub fn time(nanoseconds: i64) -> Timestamp {
     Timestamp::from_nanosecond(nanoseconds.into()).unwrap_or_default()
 }
 

@@ -5,11 +5,14 @@ use std::os::fd::OwnedFd;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::io::unix::AsyncFd;
 
-use crate::{files, sys};
+use crate::{cgroups::cgroup_of, sys};
 
 /// A process whose end can be awaited at no cost.
 #[derive(Debug)]
-pub struct ExitWatch(AsyncFd<OwnedFd>);
+pub struct ExitWatch {
+    process: AsyncFd<OwnedFd>,
+    cgroup: String,
+}
 
 impl ExitWatch {
     /// Watches `pid` if the path of its cgroup contains `cgroup`. Otherwise the process has gone and its id may be in
@@ -17,14 +20,21 @@ impl ExitWatch {
     pub async fn open(pid: i32, cgroup: &str) -> Option<Self> {
         let process = pidfd_open(Pid::from_raw(pid.max(0))?, PidfdFlags::empty()).ok()?;
         // This read waits for a lock that the kernel holds while any process moves between cgroups.
-        let cgroups = ferrolet_storage::blocking(move || files::read(format!("/proc/{pid}/cgroup"))).await.ok()?;
-        cgroups.contains(cgroup).then(|| sys::register(process).ok().map(Self))?
+        let mut path = ferrolet_storage::blocking(move || cgroup_of(&pid.to_string())).await.ok()??;
+        let named = path.find(cgroup)? + cgroup.len();
+        path.truncate(path[named..].find('/').map_or(path.len(), |rest| named + rest));
+        Some(Self { process: sys::register(process).ok()?, cgroup: path })
+    }
+
+    /// The whole path of the cgroup that was named. The process itself may have moved to one below it.
+    pub fn cgroup(&self) -> &str {
+        &self.cgroup
     }
 
     /// Waits for the exit.
     pub async fn exited(self) {
         // The only error is that the runtime is shutting down.
-        self.0.readable().await.ok();
+        self.process.readable().await.ok();
     }
 }
 

@@ -141,6 +141,16 @@ impl Host {
         })
     }
 
+    /// How much it has.
+    pub fn size(&self) -> &Size {
+        &self.size
+    }
+
+    /// Its identities and versions.
+    pub fn system(&self) -> &NodeSystemInfo {
+        &self.system
+    }
+
     /// The node's capacity and identity.
     pub fn describe(&self) -> Result<NodeDescription> {
         let mut capacity = self.size.capacity();

@@ -57,6 +57,7 @@ impl Node {
             pod_logs_dir: path("pods"),
             container_logs_dir: path("links"),
             host,
+            ..CriSettings::default()
         };
         let runtime = CriRuntime::new(settings, Arc::new(Directories::new(path("root"), Owners::Agent))).unwrap();
         let (sender, news) = mpsc::unbounded_channel();

@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result};
 use ferrolet_backend::api::Taint;
+use ferrolet_certificates::{ClientSettings, serving_file};
 use ferrolet_config::{Authorization, CgroupDriver, Level, Settings, Signal};
-use ferrolet_cri::CriSettings;
+use ferrolet_cri::{CriSettings, MeterSettings};
 use ferrolet_formats::Quantity;
 use ferrolet_linux::{
     HostSettings, cgroups,
@@ -92,6 +93,17 @@ fn withheld(settings: &Settings) -> Vec<(String, Reservation)> {
     reservations(settings).map(|(name, amount)| (name.clone(), Reservation::Amount(*amount))).chain(margins).collect()
 }
 
+/// None for a standalone node.
+pub fn credentials(settings: &Settings, name: &str) -> Option<ClientSettings> {
+    Some(ClientSettings {
+        node_name: name.to_owned(),
+        kubeconfig: settings.api.kubeconfig.clone()?,
+        bootstrap_kubeconfig: settings.api.bootstrap_kubeconfig.clone(),
+        rotate: settings.api.rotate_certificates,
+        directory: settings.server.tls.cert_dir.clone(),
+    })
+}
+
 pub fn server(settings: &Settings, name: &str) -> Result<ServerSettings> {
     let (server, tls) = (&settings.server, &settings.server.tls);
     let mut translated = ServerSettings {
@@ -99,6 +111,7 @@ pub fn server(settings: &Settings, name: &str) -> Result<ServerSettings> {
         healthz_address: server.healthz,
         read_only_address: server.read_only,
         certificate: match tls.certificate.clone() {
+            _ if tls.request_certificate => ServingCertificate::Awaited(serving_file(&tls.cert_dir)),
             Some((certificate, key)) => ServingCertificate::Files { certificate, key },
             None => {
                 ServingCertificate::SelfSigned { host_name: name.to_owned(), directory: Some(tls.cert_dir.clone()) }
@@ -141,6 +154,11 @@ pub fn runtime(settings: &Settings) -> CriSettings {
         request_timeout: runtime.request_timeout,
         pod_logs_dir: settings.container_logs.directory.clone(),
         host: host(settings),
+        stats: MeterSettings {
+            runtime_cgroup: settings.cgroups.runtime_cgroup.clone(),
+            system_cgroup: settings.cgroups.system_cgroup.clone(),
+            volume_period: settings.eviction.volume_stats_period,
+        },
         ..CriSettings::default()
     }
 }

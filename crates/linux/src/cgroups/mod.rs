@@ -58,6 +58,11 @@ impl PodCgroups {
         self.names.class(Qos::Guaranteed)
     }
 
+    /// The parents of pods' cgroups, [`top`](Self::top) first.
+    pub fn parents(&self) -> [String; 3] {
+        CLASSES.map(|qos| self.names.class(qos))
+    }
+
     /// Whether containers' use of swap can be limited.
     pub fn limits_swap(&self) -> bool {
         self.mount.limits_swap(&self.top())
@@ -139,6 +144,16 @@ impl PodCgroups {
         };
         Ok(())
     }
+}
+
+/// The cgroup that a process, named as in `/proc`, has its memory charged to. It blocks.
+pub fn cgroup_of(process: &str) -> Result<Option<String>, FileError> {
+    let text = crate::files::read(format!("/proc/{process}/cgroup"))?;
+    let path_for = |controller: &str| {
+        let mut hierarchies = text.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+        hierarchies.find(|(controllers, _)| controllers.split(',').any(|name| name == controller))
+    };
+    Ok(path_for("memory").or_else(|| path_for("")).map(|(_, path)| path.into()))
 }
 
 /// Refuses a memory limit for `subject` that would end it at once.

@@ -1,0 +1,160 @@
+//! Pods' volumes: learning of them, and measuring each in the way that suits it.
+
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use ferrolet_backend::{
+    Mount, PodExt, PodStorage, PodUid, Result, VolumeContent,
+    api::{self, Container, Pod},
+    async_trait,
+    stats::{FsStats, PvcRef},
+};
+use ferrolet_formats::prometheus::{Kind, Page};
+use ferrolet_storage::{FileError, Plugin, PodDir};
+use tokio::time::Instant;
+
+use crate::{
+    disks::{Latest, on_own_thread},
+    roster::{PodEntry, Roster},
+    walk::{Tally, file_system},
+};
+
+pub(crate) struct Volume {
+    pub name: String,
+    pub claim: Option<PvcRef>,
+    pub place: Place,
+    pub usage: Latest<FsStats>,
+    path: PathBuf,
+    /// Whether a thread is asking its file system.
+    asking: AtomicBool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Place {
+    /// A directory that counts as the pod's ephemeral storage.
+    NodeDisk,
+    /// A directory that the node keeps in memory.
+    Memory,
+    /// Someone else's file system, which is too large to walk and can hang.
+    Mounted,
+}
+
+impl Volume {
+    /// Nothing for a volume without a directory under its pod, such as a `hostPath`.
+    fn new(pod: &Pod, home: &PodDir, declared: &api::Volume, claimed: Option<&api::PersistentVolume>) -> Option<Self> {
+        let (plugin, name_on_disk, claim) = match claimed {
+            None => (Plugin::of(declared)?, &declared.name, None),
+            Some(claimed) => {
+                let spec = claimed.spec.as_ref()?;
+                let plugin = spec.local.as_ref().map(|_| Plugin::Local).or(spec.nfs.as_ref().map(|_| Plugin::Nfs))?;
+                let name = match &declared.persistent_volume_claim {
+                    Some(claim) => claim.claim_name.clone(),
+                    None => format!("{}-{}", pod.name(), declared.name),
+                };
+                (plugin, claimed.metadata.name.as_ref()?, Some(PvcRef { name, namespace: pod.namespace().into() }))
+            }
+        };
+        let medium = declared.empty_dir.as_ref().and_then(|source| source.medium.as_deref()).unwrap_or_default();
+        let place = match plugin {
+            Plugin::EmptyDir | Plugin::ConfigMap if medium.is_empty() => Place::NodeDisk,
+            Plugin::Nfs | Plugin::Local => Place::Mounted,
+            _ => Place::Memory,
+        };
+        let path = home.volume(plugin, name_on_disk).ok()?.path().into();
+        Some(Self { name: declared.name.clone(), claim, place, usage: Latest::default(), path, asking: false.into() })
+    }
+
+    /// It blocks, but never on a mounted file system: that gets a thread of its own, and no second while one hangs.
+    pub fn measure(self: &Arc<Self>) -> Result<(), FileError> {
+        let begun = Instant::now();
+        if self.place != Place::Mounted {
+            let used = Tally::new().itself(&self.path)?.content(&self.path)?.finish();
+            if used.inodes > 0 {
+                self.usage.set(begun, used.on(file_system(&self.path)?));
+            }
+        } else if !self.asking.swap(true, Ordering::AcqRel) {
+            let volume = self.clone();
+            let started = on_own_thread(Box::new(move || {
+                match file_system(&volume.path) {
+                    Ok(usage) => volume.usage.set(begun, usage),
+                    Err(error) => tracing::warn!(%error, "a volume keeps its old figures"),
+                }
+                volume.asking.store(false, Ordering::Release);
+            }));
+            if !started {
+                self.asking.store(false, Ordering::Release);
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) struct WatchedStorage {
+    pub storage: Arc<dyn PodStorage>,
+    pub roster: Arc<Roster>,
+}
+
+#[async_trait]
+impl PodStorage for WatchedStorage {
+    async fn set_up(&self, pod: &Arc<Pod>, volume: &api::Volume, content: VolumeContent) -> Result<()> {
+        let claimed = if let VolumeContent::Claimed(claimed) = &content { Some(claimed.clone()) } else { None };
+        self.storage.set_up(pod, volume, content).await?;
+        Ok(self.roster.add_to(&pod.to_ref(), &mut |home, parts| {
+            if !parts.volumes.iter().any(|known| known.name == volume.name) {
+                parts.volumes.extend(Volume::new(pod, home, volume, claimed.as_deref()).map(Arc::new));
+            }
+        })?)
+    }
+
+    async fn mounts(&self, pod: &Arc<Pod>, container: &Container, sub_paths: &[String]) -> Result<Vec<Mount>> {
+        self.storage.mounts(pod, container, sub_paths).await
+    }
+
+    async fn tear_down(&self, pod: &PodUid) -> Result<()> {
+        self.roster.take_from(pod, &|parts| parts.volumes.clear());
+        self.storage.tear_down(pod).await
+    }
+
+    async fn remove(&self, pod: &PodUid) -> Result<()> {
+        self.roster.take_from(pod, &|parts| parts.volumes.clear());
+        self.storage.remove(pod).await
+    }
+
+    async fn pods(&self) -> Result<Vec<PodUid>> {
+        self.storage.pods().await
+    }
+}
+
+type Figure = fn(&FsStats) -> Option<u64>;
+
+const CLAIM_SERIES: [(&str, &str, Figure); 6] = [
+    ("kubelet_volume_stats_available_bytes", "Free space in the volume.", |fs| fs.available_bytes),
+    ("kubelet_volume_stats_capacity_bytes", "The size of the volume.", |fs| fs.capacity_bytes),
+    ("kubelet_volume_stats_inodes", "All inodes of the volume.", |fs| fs.inodes),
+    ("kubelet_volume_stats_inodes_free", "Free inodes in the volume.", |fs| fs.inodes_free),
+    ("kubelet_volume_stats_inodes_used", "Inodes in use in the volume.", |fs| fs.inodes_used),
+    ("kubelet_volume_stats_used_bytes", "Space in use in the volume.", |fs| fs.used_bytes),
+];
+
+/// A claim has one series however many pods use it.
+pub(crate) fn write_claim_metrics(page: &mut Page, pods: &[Arc<PodEntry>]) {
+    let volumes: Vec<_> = pods.iter().flat_map(|pod| pod.volumes()).collect();
+    let claims: BTreeMap<_, _> = volumes
+        .iter()
+        .filter_map(|volume| Some((volume.claim.as_ref().map(|it| (&it.namespace, &it.name))?, volume.usage.get()?)))
+        .collect();
+    for (name, help, figure) in CLAIM_SERIES {
+        let mut family = page.family(name, Kind::Gauge, help);
+        for ((namespace, claim), usage) in &claims {
+            if let Some(value) = figure(usage) {
+                family.sample(&[("namespace", namespace), ("persistentvolumeclaim", claim)], value);
+            }
+        }
+    }
+}
