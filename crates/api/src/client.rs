@@ -5,13 +5,20 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use ferrolet_formats::prometheus::Page;
 use futures_util::{FutureExt, TryStreamExt, future::BoxFuture};
 use http::{Method, Request, header};
+use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::{Body, Error, Lane, Transport, limit::Limiter, path};
+use crate::{
+    Body, Error, Lane, Transport,
+    limit::Limiter,
+    metrics::{Attempt, Requests},
+    path,
+};
 
 /// Short enough that a lease can be renewed on a new connection well inside the node's grace period.
 const URGENT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -59,13 +66,17 @@ struct Shared {
     transport: Arc<dyn Transport>,
     limiter: Limiter,
     options: ClientOptions,
+    requests: Mutex<Requests>,
 }
 
 impl Client {
     /// A client over any transport.
     pub fn new(transport: Arc<dyn Transport>, options: ClientOptions) -> Self {
         let limiter = Limiter::new(options.qps, options.burst);
-        Self { shared: Arc::new(Shared { transport, limiter, options }), priority: Priority::Normal }
+        Self {
+            shared: Arc::new(Shared { transport, limiter, options, requests: Mutex::default() }),
+            priority: Priority::Normal,
+        }
     }
 
     /// A clone for the lease and the node's status, whose calls skip the rate limit and give up sooner.
@@ -75,6 +86,11 @@ impl Client {
 
     pub(crate) fn background(&self) -> Self {
         Self { priority: Priority::Background, ..self.clone() }
+    }
+
+    /// Writes how many requests this client and its clones have made, and how long they took.
+    pub fn write_metrics(&self, page: &mut Page) {
+        self.shared.requests.lock().write(page);
     }
 
     /// Reads the object at `path`.
@@ -122,7 +138,7 @@ impl Client {
     /// Boxed, so that the many tasks that make a call now and then do not each carry its state while idle.
     fn call<'a>(&'a self, method: Method, path: &'a str, body: Bytes) -> BoxFuture<'a, Result<Bytes, Error>> {
         Box::pin(async move {
-            let Shared { transport, limiter, options } = &*self.shared;
+            let Shared { transport, limiter, options, .. } = &*self.shared;
             let mut timeout = options.timeout;
             match self.priority {
                 Priority::Urgent => timeout = timeout.min(URGENT_TIMEOUT),
@@ -162,8 +178,10 @@ impl Client {
         } else if !body.is_empty() {
             request = request.header(header::CONTENT_TYPE, "application/json");
         }
+        let mut attempt = Attempt::begin(&self.shared.requests, method.clone());
         let request = request.method(method).body(body).map_err(|e| Error::BadRequest(format!("{path:?}: {e}")))?;
         let (head, body) = self.shared.transport.send(lane, request).await?.into_parts();
+        attempt.code = Some(head.status);
         if head.status.is_success() {
             return Ok(body);
         }

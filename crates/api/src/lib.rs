@@ -16,6 +16,7 @@ mod events;
 #[cfg(feature = "fake")]
 pub mod fake;
 mod limit;
+mod metrics;
 mod objects;
 pub mod path;
 mod pods;

@@ -61,7 +61,7 @@ pub trait NodeBackend: Send + Sync + 'static {
         Err(Error::Unsupported)
     }
 
-    /// What the node and these pods use now. Each pod carries its latest status.
+    /// What the node and these pods use now. A pod's status may be old or missing.
     async fn stats(&self, _pods: &[Arc<Pod>], _detail: Detail) -> Result<Summary> {
         Err(Error::Unsupported)
     }

@@ -191,7 +191,7 @@ impl NodeBackend for CriRuntime {
     fn metrics(&self) -> String {
         let mut page = Page::default();
         self.client.operations.write(&mut page);
-        self.meter.write_claim_metrics(&mut page);
+        self.meter.write_volume_metrics(&mut page);
         page.finish()
     }
 

@@ -52,6 +52,11 @@ impl NodeControl {
         let _ = reports.wait_for(|report| report.finished).await;
     }
 
+    /// Counts an eviction for `/metrics`, under a signal such as `memory.available`.
+    pub fn count_eviction(&self, signal: &'static str) {
+        self.0.metrics.count_eviction(signal);
+    }
+
     /// Waits until no sandbox or container is being created, and lets none begin while the result lives. An agent that
     /// exits then leaves no call cut in half.
     pub async fn quiesce(&self) -> impl Drop + '_ {

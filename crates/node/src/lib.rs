@@ -10,6 +10,7 @@
 mod clock;
 mod containers;
 mod control;
+mod metrics;
 mod node;
 mod pod;
 mod pods;

@@ -18,6 +18,7 @@ use futures_util::future::OptionFuture;
 use crate::{
     NodeControl, NodeSettings, StaticSource,
     containers::PullQueue,
+    metrics::Metrics,
     pods::{self, Directory},
     shared::{Ear, Shared},
 };
@@ -102,6 +103,7 @@ impl Node {
         }
         let recorder =
             client.clone().map_or_else(Recorder::disabled, |client| Recorder::new(client, &name, settings.events));
+        let metrics = Metrics::new(server.is_some(), &settings.heartbeat.kubelet_version);
         let heartbeat = Heartbeat::new(client.clone(), recorder.clone(), backend.node(), settings.heartbeat);
         let usual_poll_period = Duration::from_secs(if matches!(backend, Backend::Pods(_)) { 5 } else { 1 });
         let shared = Arc::new(Shared {
@@ -113,6 +115,7 @@ impl Node {
             recorder,
             node: heartbeat.handle(),
             pods: Default::default(),
+            metrics,
             ledger: Default::default(),
             room: Default::default(),
             pulls: PullQueue::new(settings.pulls),

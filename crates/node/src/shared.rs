@@ -13,7 +13,7 @@ use ferrolet_rules::admission::{Host, Ledger};
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, watch};
 
-use crate::{Backend, Clock, containers::PullQueue, pods::PodTable};
+use crate::{Backend, Clock, containers::PullQueue, metrics::Metrics, pods::PodTable};
 
 pub(crate) struct Shared {
     pub name: String,
@@ -25,6 +25,7 @@ pub(crate) struct Shared {
     pub resolver: Resolver,
     pub node: NodeHandle,
     pub pods: PodTable,
+    pub metrics: Metrics,
     pub ledger: Mutex<Ledger>,
     /// Changes when a pod gives something back to the ledger.
     pub room: watch::Sender<()>,

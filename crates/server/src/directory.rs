@@ -10,6 +10,11 @@ pub trait PodDirectory: Send + Sync + 'static {
     /// Every pod, each with its latest status.
     fn pods(&self) -> Vec<Arc<Pod>>;
 
+    /// Every pod as its source last gave it, for those who need no status and so no copy.
+    fn declared_pods(&self) -> Vec<Arc<Pod>> {
+        self.pods()
+    }
+
     /// One pod, with its latest status. For a static pod, `uid` may be its own or its mirror's.
     fn find(&self, namespace: &str, name: &str, uid: Option<&str>) -> Option<Arc<Pod>>;
 

@@ -11,6 +11,7 @@ mod kernel;
 mod network;
 mod rate;
 mod roster;
+mod storage;
 mod summary;
 mod survey;
 mod volumes;
@@ -26,14 +27,15 @@ use ferrolet_backend::{
 use ferrolet_formats::prometheus::Page;
 use ferrolet_linux::{Enforcement, Host};
 use ferrolet_storage::{FileError, PodDirs, blocking};
+use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     cgroup::Depth,
     disks::Disks,
     roster::Roster,
+    storage::{Operations, WatchedStorage},
     survey::{Survey, Surveyor},
-    volumes::WatchedStorage,
 };
 pub use crate::{
     disks::{DiskUsage, RuntimeDisks, RuntimeUsage, Store},
@@ -62,6 +64,7 @@ pub struct Meter {
     roster: Arc<Roster>,
     disks: Arc<Disks>,
     surveyor: Arc<Surveyor>,
+    storage_operations: Arc<Mutex<Operations>>,
     _rounds: AbortOnDropHandle<()>,
 }
 
@@ -78,6 +81,7 @@ impl Meter {
         Ok(Self {
             surveyor: Arc::new(Surveyor::new(settings, host, pod_logs)?),
             _rounds: AbortOnDropHandle::new(tokio::spawn(disks.clone().keep_measuring())),
+            storage_operations: Arc::default(),
             roster,
             disks,
         })
@@ -90,7 +94,7 @@ impl Meter {
 
     /// The same storage, whose volumes are measured from their set-up to their tear-down.
     pub fn watch_storage(&self, storage: Arc<dyn PodStorage>) -> Arc<dyn PodStorage> {
-        Arc::new(WatchedStorage { storage, roster: self.roster.clone() })
+        Arc::new(WatchedStorage { storage, roster: self.roster.clone(), operations: self.storage_operations.clone() })
     }
 
     /// What the node and those of `pods` that run use now. `enforcement` names their cgroups, once it is known.
@@ -114,8 +118,9 @@ impl Meter {
         Ok(cadvisor::stream(self.survey(pods, enforcement, Depth::Series).await?))
     }
 
-    /// Writes the `kubelet_volume_stats_*` series of `/metrics`.
-    pub fn write_claim_metrics(&self, page: &mut Page) {
+    /// Writes the series of `/metrics` that are about volumes.
+    pub fn write_volume_metrics(&self, page: &mut Page) {
+        self.storage_operations.lock().write(page);
         let pods = self.roster.all();
         if pods.iter().any(|pod| pod.is_new()) {
             self.disks.measure_new_pods();

@@ -1,4 +1,4 @@
-//! Pods' volumes: learning of them, and measuring each in the way that suits it.
+//! Pods' volumes, each measured in the way that suits it.
 
 use std::{
     collections::BTreeMap,
@@ -10,9 +10,8 @@ use std::{
 };
 
 use ferrolet_backend::{
-    Mount, PodExt, PodStorage, PodUid, Result, VolumeContent,
-    api::{self, Container, Pod},
-    async_trait,
+    PodExt,
+    api::{self, Pod},
     stats::{FsStats, PvcRef},
 };
 use ferrolet_formats::prometheus::{Kind, Page};
@@ -21,7 +20,7 @@ use tokio::time::Instant;
 
 use crate::{
     disks::{Latest, on_own_thread},
-    roster::{PodEntry, Roster},
+    roster::PodEntry,
     walk::{Tally, file_system},
 };
 
@@ -47,19 +46,21 @@ pub(crate) enum Place {
 
 impl Volume {
     /// Nothing for a volume without a directory under its pod, such as a `hostPath`.
-    fn new(pod: &Pod, home: &PodDir, declared: &api::Volume, claimed: Option<&api::PersistentVolume>) -> Option<Self> {
-        let (plugin, name_on_disk, claim) = match claimed {
-            None => (Plugin::of(declared)?, &declared.name, None),
-            Some(claimed) => {
-                let spec = claimed.spec.as_ref()?;
-                let plugin = spec.local.as_ref().map(|_| Plugin::Local).or(spec.nfs.as_ref().map(|_| Plugin::Nfs))?;
-                let name = match &declared.persistent_volume_claim {
-                    Some(claim) => claim.claim_name.clone(),
-                    None => format!("{}-{}", pod.name(), declared.name),
-                };
-                (plugin, claimed.metadata.name.as_ref()?, Some(PvcRef { name, namespace: pod.namespace().into() }))
-            }
-        };
+    pub fn new(
+        pod: &Pod,
+        home: &PodDir,
+        declared: &api::Volume,
+        claimed: Option<&api::PersistentVolume>,
+    ) -> Option<Self> {
+        let plugin = plugin(declared, claimed)?;
+        let name_on_disk = claimed.map_or(Some(&declared.name), |claimed| claimed.metadata.name.as_ref())?;
+        let claim = claimed.map(|_| PvcRef {
+            name: match &declared.persistent_volume_claim {
+                Some(claim) => claim.claim_name.clone(),
+                None => format!("{}-{}", pod.name(), declared.name),
+            },
+            namespace: pod.namespace().into(),
+        });
         let medium = declared.empty_dir.as_ref().and_then(|source| source.medium.as_deref()).unwrap_or_default();
         let place = match plugin {
             Plugin::EmptyDir | Plugin::ConfigMap if medium.is_empty() => Place::NodeDisk,
@@ -95,40 +96,11 @@ impl Volume {
     }
 }
 
-pub(crate) struct WatchedStorage {
-    pub storage: Arc<dyn PodStorage>,
-    pub roster: Arc<Roster>,
-}
-
-#[async_trait]
-impl PodStorage for WatchedStorage {
-    async fn set_up(&self, pod: &Arc<Pod>, volume: &api::Volume, content: VolumeContent) -> Result<()> {
-        let claimed = if let VolumeContent::Claimed(claimed) = &content { Some(claimed.clone()) } else { None };
-        self.storage.set_up(pod, volume, content).await?;
-        Ok(self.roster.add_to(&pod.to_ref(), &mut |home, parts| {
-            if !parts.volumes.iter().any(|known| known.name == volume.name) {
-                parts.volumes.extend(Volume::new(pod, home, volume, claimed.as_deref()).map(Arc::new));
-            }
-        })?)
-    }
-
-    async fn mounts(&self, pod: &Arc<Pod>, container: &Container, sub_paths: &[String]) -> Result<Vec<Mount>> {
-        self.storage.mounts(pod, container, sub_paths).await
-    }
-
-    async fn tear_down(&self, pod: &PodUid) -> Result<()> {
-        self.roster.take_from(pod, &|parts| parts.volumes.clear());
-        self.storage.tear_down(pod).await
-    }
-
-    async fn remove(&self, pod: &PodUid) -> Result<()> {
-        self.roster.take_from(pod, &|parts| parts.volumes.clear());
-        self.storage.remove(pod).await
-    }
-
-    async fn pods(&self) -> Result<Vec<PodUid>> {
-        self.storage.pods().await
-    }
+/// The plugin that keeps a volume under its pod's directory.
+pub(crate) fn plugin(declared: &api::Volume, claimed: Option<&api::PersistentVolume>) -> Option<Plugin> {
+    let Some(claimed) = claimed else { return Plugin::of(declared) };
+    let spec = claimed.spec.as_ref()?;
+    spec.local.as_ref().map(|_| Plugin::Local).or(spec.nfs.as_ref().map(|_| Plugin::Nfs))
 }
 
 type Figure = fn(&FsStats) -> Option<u64>;

@@ -23,6 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     clock::{jittered, sleep_until},
+    metrics,
     pod::Tenancy,
 };
 
@@ -99,6 +100,7 @@ impl Worker {
                 let cancel = CancellationToken::new();
                 self.cancels.push((action.clone(), cancel.clone()));
                 let step = self.site.step(&action, &self.life, cancel);
+                let step = metrics::timed(&self.site.shared, &self.tenancy.cell, &action, step);
                 self.steps.spawn(async move { (action, step.await) });
             }
         }
@@ -118,7 +120,12 @@ impl Worker {
 
     fn read(&mut self) {
         let (site, id) = (Arc::clone(&self.site), self.tenancy.cell.id.clone());
-        self.reading = Some(Box::pin(async move { site.shared.ask(site.runtime.observe(&id)).await }));
+        self.reading = Some(Box::pin(async move {
+            let begun = Instant::now();
+            let facts = site.shared.ask(site.runtime.observe(&id)).await;
+            site.shared.metrics.looked(begun);
+            facts
+        }));
         (self.stale, self.read_at) = (false, None);
     }
 

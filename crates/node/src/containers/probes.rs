@@ -28,7 +28,9 @@ pub(super) async fn until_change(run: RunSite, kind: ProbeKind, since: Instant, 
             () = &mut early, if eager => return Ok(Done::Verdict(true)),
             () = sleep_until(since + schedule.next_after(since.elapsed())) => {}
         }
-        let Some(passed) = counted(&run, kind).await else { continue };
+        let (begun, passed) = (Instant::now(), counted(&run, kind).await);
+        run.count_probe(kind, passed, begun);
+        let Some(passed) = passed else { continue };
         if let Some(verdict) = streak.add(passed, schedule).filter(|verdict| Some(*verdict) != standing) {
             return Ok(Done::Verdict(verdict));
         }
@@ -50,8 +52,9 @@ async fn passes_early(run: &RunSite, kind: ProbeKind, since: Instant, schedule: 
                 sleep(schedule.connect_pause(since.elapsed())).await;
             }
         }
+        let begun = Instant::now();
         if matches!(attempt(run, kind).await, Outcome::Passed | Outcome::Warning(_)) {
-            return;
+            return run.count_probe(kind, Some(true), begun);
         }
         if pause >= schedule.period {
             return std::future::pending().await;

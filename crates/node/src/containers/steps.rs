@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use ferrolet_api::{Subject, path};
 use ferrolet_backend::{
-    ContainerId, ContainerRuntime, ContainerSpec, Error, Feature, PodExt, PodRef, Result, SandboxSpec,
+    ContainerId, ContainerRuntime, ContainerSpec, Error, Feature, PodExt, PodRef, ProbeKind, Result, SandboxSpec,
     api::{Container, LifecycleHandler, Pod},
 };
 use ferrolet_probe::Target;
@@ -69,6 +69,14 @@ impl RunSite {
             pod_ip: self.pod_ip,
             delegated: self.site.shared.capabilities().probes,
         })
+    }
+
+    /// Counts a probe for `/metrics/probes`.
+    pub fn count_probe(&self, kind: ProbeKind, passed: Option<bool>, begun: Instant) {
+        let shared = &self.site.shared;
+        if let Some(cell) = shared.pods.get(self.site.pod().uid()) {
+            shared.metrics.probed(&cell, &self.name, kind, passed, begun);
+        }
     }
 
     async fn hook(self, choose: fn(&Container) -> Option<&LifecycleHandler>) -> Result<()> {

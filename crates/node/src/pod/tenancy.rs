@@ -207,6 +207,7 @@ impl Tenancy {
         }
 
         if *self.previous != status {
+            self.shared.metrics.status_changed(&self.cell, &self.previous, &status, self.shared.clock.now().wall);
             self.previous = Arc::new(status);
         }
         let report = Report { status: Some(Arc::clone(&self.previous)), informed: self.informed, finished };

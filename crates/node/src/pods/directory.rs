@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use ferrolet_backend::{ContainerTarget, Error, PodExt, Result, RunOutcome, api::Pod, async_trait};
-use ferrolet_formats::prometheus::{Kind, Page};
 use ferrolet_server::{MetricsPage, PodDirectory};
 
 use super::PodCell;
-use crate::{Backend, shared::Shared};
+use crate::{Backend, metrics, shared::Shared};
 
 pub(crate) struct Directory(pub Arc<Shared>);
 
@@ -21,6 +20,10 @@ impl Directory {
 impl PodDirectory for Directory {
     fn pods(&self) -> Vec<Arc<Pod>> {
         self.wanted().map(|cell| cell.with_status()).collect()
+    }
+
+    fn declared_pods(&self) -> Vec<Arc<Pod>> {
+        self.wanted().map(|cell| cell.pod()).collect()
     }
 
     fn find(&self, namespace: &str, name: &str, uid: Option<&str>) -> Option<Arc<Pod>> {
@@ -39,12 +42,10 @@ impl PodDirectory for Directory {
     }
 
     fn metrics(&self, wanted: MetricsPage) -> String {
-        let mut page = Page::default();
-        if matches!(wanted, MetricsPage::Node) {
-            page.family("kubelet_node_name", Kind::Gauge, "The node's name, as a label.")
-                .sample(&[("node", &self.0.name)], 1_u64);
+        match wanted {
+            MetricsPage::Node => metrics::node_page(&self.0),
+            MetricsPage::Probes => metrics::probes_page(&self.0),
         }
-        page.finish()
     }
 
     /// No loop serves all pods, so there is none to stall: a node whose thread can answer this is alive.

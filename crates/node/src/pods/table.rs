@@ -10,6 +10,8 @@ use ferrolet_rules::stop::Stop;
 use parking_lot::RwLock;
 use tokio::sync::{Notify, watch};
 
+use crate::metrics::PodMetrics;
+
 /// The latest that is wanted of a pod. Earlier wishes are overwritten, never queued.
 #[derive(Clone)]
 pub(crate) struct Wish {
@@ -44,12 +46,13 @@ pub(crate) struct PodCell {
     pub hint: Notify,
     /// The backend is back after an outage.
     pub recovered: Notify,
+    pub metrics: PodMetrics,
 }
 
 impl PodCell {
     pub fn new(source: &'static str, wish: Wish) -> Self {
-        let (report, hint, recovered) = Default::default();
-        Self { id: wish.pod.to_ref(), source, wish: watch::Sender::new(wish), report, hint, recovered }
+        let (report, hint, recovered, metrics) = Default::default();
+        Self { id: wish.pod.to_ref(), source, wish: watch::Sender::new(wish), report, hint, recovered, metrics }
     }
 
     pub fn pod(&self) -> Arc<Pod> {

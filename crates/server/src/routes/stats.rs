@@ -25,7 +25,7 @@ impl Routes {
             [] => self.directory.metrics(MetricsPage::Node),
             ["probes"] => self.directory.metrics(MetricsPage::Probes),
             ["slis"] => self.health_metrics(),
-            ["resource"] => match self.backend.stats(&self.directory.pods(), Detail::CpuAndMemory).await {
+            ["resource"] => match self.backend.stats(&self.directory.declared_pods(), Detail::CpuAndMemory).await {
                 Ok(summary) => resource_metrics(Some(&summary)),
                 Err(Error::Unsupported) => return Err(Error::Unsupported.into()),
                 Err(error) => {
@@ -34,7 +34,10 @@ impl Routes {
                 }
             },
             ["cadvisor"] => {
-                return Ok(Reply::stream(CONTENT_TYPE, self.backend.container_metrics(&self.directory.pods()).await?));
+                return Ok(Reply::stream(
+                    CONTENT_TYPE,
+                    self.backend.container_metrics(&self.directory.declared_pods()).await?,
+                ));
             }
             _ => return Err(Reply::not_found()),
         };
@@ -44,7 +47,7 @@ impl Routes {
     async fn summary(&self, request: Request) -> Answer {
         let brief = request.query.get("only_cpu_and_memory") == Some("true");
         let detail = if brief { Detail::CpuAndMemory } else { Detail::Full };
-        let mut summary = self.backend.stats(&self.directory.pods(), detail).await?;
+        let mut summary = self.backend.stats(&self.directory.declared_pods(), detail).await?;
         summary.node.node_name.clone_from(&self.node_name);
         Ok(Reply::whole(JSON, serde_json::to_vec(&summary)?))
     }
