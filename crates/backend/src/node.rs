@@ -177,4 +177,9 @@ pub enum Feature {
     HostAccess,
     /// `hostUsers: false`.
     UserNamespaces,
+    /// A [`PodProvider`](crate::PodProvider) restarts containers as the pod's policy says. Without this, a pod ends
+    /// when its containers have exited.
+    Restarts,
+    /// A `PodProvider` implements [`update`](crate::PodProvider::update). Without this, files and tokens are sent once.
+    Updates,
 }

@@ -38,7 +38,9 @@ pub trait PodProvider: NodeBackend {
         Ok(Vec::new())
     }
 
-    /// Delivers a change to a created pod: its spec, labels or annotations, a file, or a renewed token.
+    /// Delivers a change to a created pod, with [`Feature::Updates`](crate::Feature::Updates): its spec, labels or
+    /// annotations, a file, or a renewed token. A volume or container that cannot be resolved just now is left out,
+    /// and keeps what it has.
     async fn update(&self, _pod: &ResolvedPod) -> Result<()> {
         Err(Error::Unsupported)
     }
@@ -62,7 +64,7 @@ pub struct ResolvedPod {
 pub struct SubmittedPod {
     /// The pod. Of a dangling pod only the UID, namespace and name are known.
     pub pod: Arc<Pod>,
-    /// What [`PodProvider::create`] gave, if its answer arrived.
+    /// What [`PodProvider::create`] gave, if its answer arrived. Without it the pod must be found by its UID.
     pub handle: Option<String>,
 }
 
@@ -71,7 +73,7 @@ pub struct SubmittedPod {
 pub enum Observed {
     /// It holds the pod.
     Present(ProvidedPod),
-    /// It is sure that it does not.
+    /// It is sure that it does not, and that no earlier `create` can still take effect.
     Gone,
     /// It cannot tell. If it keeps saying so while it is otherwise healthy, the pod counts as gone.
     Unknown,
