@@ -1,6 +1,6 @@
 //! What the node hands to a runtime: pods and containers with every reference resolved.
 
-use std::{fmt, net::IpAddr, path::PathBuf, sync::Arc};
+use std::{ffi::OsStr, fmt, net::IpAddr, os::unix::ffi::OsStrExt, path::PathBuf, sync::Arc};
 
 use crate::{
     SandboxId,
@@ -56,6 +56,18 @@ pub struct Process {
     pub env: Vec<(String, Vec<u8>)>,
     /// For each of the container's volume mounts, the path within its volume; empty for all of it.
     pub sub_paths: Vec<String>,
+}
+
+impl Process {
+    /// The value of a variable, if it is set and is text.
+    pub fn var(&self, name: &str) -> Option<&str> {
+        self.env.iter().find(|(key, _)| key == name).and_then(|(_, value)| str::from_utf8(value).ok())
+    }
+
+    /// The variables, as [`Command::envs`](std::process::Command::envs) takes them.
+    pub fn os_env(&self) -> impl Iterator<Item = (&str, &OsStr)> {
+        self.env.iter().map(|(name, value)| (name.as_str(), OsStr::from_bytes(value)))
+    }
 }
 
 impl fmt::Debug for Process {

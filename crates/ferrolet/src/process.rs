@@ -4,10 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ferrolet_node::Node;
-use tokio::signal::unix::{SignalKind, signal};
 
-/// How long calls that create something get to finish when the agent is told to exit.
-const EXIT_GRACE: Duration = Duration::from_secs(5);
 /// How often memory that a burst has freed is given back to the kernel.
 const TRIM_PERIOD: Duration = Duration::from_secs(10);
 
@@ -34,24 +31,14 @@ pub fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
 
 /// Runs a node until a signal comes or `until` resolves. Its pods are left running.
 pub async fn run_node(node: Node, until: impl Future<Output = Result<()>>) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let control = node.control();
+    let signal = ferrolet_node::exit_signal()?;
     let leave = async {
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-            outcome = until => outcome?,
+            () = signal => Ok(()),
+            outcome = until => outcome,
         }
-        tracing::info!("exiting; pods keep running");
-        if tokio::time::timeout(EXIT_GRACE, control.quiesce()).await.is_err() {
-            tracing::warn!("a call to the backend is still under way; the next agent will find out how it ended");
-        }
-        Ok(())
     };
-    tokio::select! {
-        outcome = leave => outcome,
-        () = node.run() => Ok(()),
-    }
+    node.run_until(leave).await
 }
 
 /// glibc keeps an arena for each thread, and freed pages for good, unless it is told otherwise.
