@@ -66,6 +66,9 @@ impl Cluster {
 
     /// Stops the current agent and starts this one, without waiting for it.
     pub fn launch_agent(&self, agent: &Agent) -> Result<()> {
+        if self.has_guest() {
+            return self.launch_in_guest(agent.is_stock(), agent.config.clone(), &agent.flags);
+        }
         let service = self.service(AGENT);
         service.stop()?;
         std::fs::create_dir_all(self.path(MANIFESTS))?;

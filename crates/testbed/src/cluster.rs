@@ -10,9 +10,10 @@ use anyhow::{Context, Result};
 
 use crate::client::{Api, Client};
 use crate::control_plane::{self, API_PORT};
+use crate::guest::{GUEST_IP, Guest};
 use crate::pki::{Authority, Identity};
 use crate::process::{Output, Process};
-use crate::sandbox::{ADMIN_KUBECONFIG, Sandbox, require_root};
+use crate::sandbox::{ADMIN_KUBECONFIG, Network, Sandbox, require_root};
 use crate::service::{Service, Services, log_directory};
 use crate::tools::Tools;
 use crate::{NODE_IP, images, runtime};
@@ -25,6 +26,7 @@ pub struct Cluster {
     pub(crate) authority: Authority,
     admin: Identity,
     api: Api,
+    pub(crate) guest: Option<Guest>,
 }
 
 impl Cluster {
@@ -37,7 +39,7 @@ impl Cluster {
         let admin = authority.administrator("admin")?;
         sandbox.write(ADMIN_KUBECONFIG, authority.kubeconfig(&admin))?;
         let api = Api::new(Client::https(sandbox.network(), address(NODE_IP, API_PORT)?, Some(&admin))?);
-        let cluster = Self { services: Services::default(), sandbox, authority, admin, api };
+        let cluster = Self { services: Services::default(), sandbox, authority, admin, api, guest: None };
 
         control_plane::start_api_server(&cluster)?;
         runtime::start(&cluster)?;
@@ -53,7 +55,8 @@ impl Cluster {
 
     /// One of the node's long-running programs. Any new name makes a new one, such as a second agent.
     pub fn service<'a>(&'a self, name: &'a str) -> Service<'a> {
-        Service { name, services: &self.services, sandbox: &self.sandbox }
+        let unit = self.guest.as_ref().and_then(|guest| guest.shell.unit(name));
+        Service { name, services: &self.services, sandbox: &self.sandbox, unit }
     }
 
     /// Writes credentials for the node called `node`, and gives their path on the node.
@@ -66,12 +69,12 @@ impl Cluster {
 
     /// An HTTPS client for a port of the node, with an administrator's certificate.
     pub fn https(&self, port: u16) -> Result<Client> {
-        Client::https(self.sandbox.network(), address(NODE_IP, port)?, Some(&self.admin))
+        Client::https(self.sandbox.network(), self.address_of(port)?, Some(&self.admin))
     }
 
     /// An HTTPS client for a port of the node, with no certificate.
     pub fn anonymous_https(&self, port: u16) -> Result<Client> {
-        Client::https(self.sandbox.network(), address(NODE_IP, port)?, None)
+        Client::https(self.sandbox.network(), self.address_of(port)?, None)
     }
 
     /// An HTTP client for any address that the node can reach, such as a pod's.
@@ -81,7 +84,7 @@ impl Cluster {
 
     /// The path by which this process reaches a file of the node. Absolute links on the way lead to the host.
     pub fn path(&self, on_node: &str) -> PathBuf {
-        self.sandbox.path(on_node)
+        self.sandbox.path(&self.in_sandbox(on_node))
     }
 
     /// Reads a file of the node.
@@ -91,7 +94,7 @@ impl Cluster {
 
     /// Writes a file of the node, and the directories above it.
     pub fn write(&self, on_node: &str, content: impl AsRef<[u8]>) -> Result<()> {
-        self.sandbox.write(on_node, content)
+        self.sandbox.write(&self.in_sandbox(on_node), content)
     }
 
     /// A command to give to [`Self::spawn`], [`Self::output`] or [`Self::run`]. Its `PATH` has `kubectl` and `ctr`.
@@ -131,6 +134,18 @@ impl Cluster {
     /// The host directory with each service's log.
     pub fn log_directory(&self) -> PathBuf {
         log_directory(&self.sandbox)
+    }
+
+    pub(crate) fn network(&self) -> Network {
+        self.sandbox.network()
+    }
+
+    fn in_sandbox(&self, on_node: &str) -> String {
+        self.guest.as_ref().map_or_else(|| on_node.to_owned(), |guest| guest.file(on_node))
+    }
+
+    fn address_of(&self, port: u16) -> Result<SocketAddr> {
+        address(if self.has_guest() && port != API_PORT { GUEST_IP } else { NODE_IP }, port)
     }
 
     /// One of the programs that the cluster is made of.

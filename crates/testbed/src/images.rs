@@ -60,7 +60,7 @@ fn start_registry(cluster: &Cluster, name: &str, host: &str, settings: Value) ->
     let config = json!({
         "version": "0.1",
         "storage": {"filesystem": {"rootdirectory": format!("/run/registry/{name}")}},
-        "http": {"addr": host},
+        "http": {"addr": host.trim_start_matches("localhost")},
     });
     let path = format!("/run/registry/{name}.yaml");
     cluster.write(&path, merge(config, settings).to_string())?;

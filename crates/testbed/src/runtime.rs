@@ -57,6 +57,10 @@ impl Cluster {
 
     /// Runs `ctr` in the containerd namespace that holds pods.
     pub fn ctr(&self, arguments: &[&str]) -> Result<String> {
+        if self.has_guest() {
+            let words: Vec<_> = arguments.iter().copied().map(crate::guest::quote).collect();
+            return self.in_guest(&format!("ctr --namespace=k8s.io {} 2>/dev/null", words.join(" ")));
+        }
         self.run(self.command("ctr").arg("--namespace=k8s.io").args(arguments))
     }
 }

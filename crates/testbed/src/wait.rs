@@ -1,5 +1,6 @@
 //! Waiting for conditions, so that nothing depends on how fast the machine is.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -8,14 +9,25 @@ use anyhow::{Context, Result, ensure};
 /// How long a condition may take. It is far above what a loaded machine needs, and only a failure waits it out.
 pub const PATIENCE: Duration = Duration::from_secs(150);
 
+static SLOWNESS: AtomicU32 = AtomicU32::new(1);
+
+/// Stretches every later wait of this process.
+pub(crate) fn allow_for_emulation() {
+    SLOWNESS.store(3, Ordering::Relaxed);
+}
+
+pub(crate) fn patience() -> Duration {
+    PATIENCE * SLOWNESS.load(Ordering::Relaxed)
+}
+
 /// Tries `attempt` until it succeeds. After [`PATIENCE`], its last error is the cause of the failure.
 pub fn eventually<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    retry(what, PATIENCE, attempt)
+    retry(what, patience(), attempt)
 }
 
 /// Waits for `holds` to give true. An error counts as not yet.
 pub fn until(what: &str, holds: impl FnMut() -> Result<bool>) -> Result<()> {
-    until_within(what, PATIENCE, holds)
+    until_within(what, patience(), holds)
 }
 
 /// [`until`], with a limit of its own.

@@ -11,7 +11,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
 use crate::object::text;
-use crate::wait::PATIENCE;
+use crate::wait::patience;
 
 /// One version of an object.
 #[derive(Clone, Debug)]
@@ -77,10 +77,10 @@ impl Watch {
         }
         let follower = Arc::clone(&shared);
         thread::spawn(move || follower.follow(stream));
-        Self { shared, socket, patience: PATIENCE }
+        Self { shared, socket, patience: patience() }
     }
 
-    /// Waits this long for a version, in place of [`PATIENCE`].
+    /// Waits this long for a version, in place of [`crate::PATIENCE`].
     pub fn with_patience(mut self, patience: Duration) -> Self {
         self.patience = patience;
         self

@@ -38,14 +38,15 @@ fn assert_pod_shares(t: &Test, pod: &Value, shares: u64) -> Result<()> {
     Ok(())
 }
 
-fn container_cgroup(pod: &Value) -> &str {
-    text(&main_of(pod)["containerID"]).trim_start_matches("containerd://")
+fn container_cgroup(t: &Test, pod: &Value) -> String {
+    let id = text(&main_of(pod)["containerID"]).trim_start_matches("containerd://");
+    if t.cluster.has_guest() { format!("cri-containerd-{id}.scope") } else { id.to_owned() }
 }
 
 fn guaranteed_pod_gets_its_limits(t: &Test) -> Result<()> {
     let pod = t.start("pod", sleeping(json!({"resources": {"limits": {"cpu": "250m", "memory": "64Mi"}}})))?;
     assert_eq!(pod["status"]["qosClass"], "Guaranteed");
-    for cgroup in ["", container_cgroup(&pod)] {
+    for cgroup in ["", &container_cgroup(t, &pod)] {
         assert_eq!(limits(t, &pod, cgroup)?, Limits { cpu_quota: Some(25_000), memory: Some(64 << 20) });
     }
     assert_pod_shares(t, &pod, 256)
@@ -60,7 +61,7 @@ fn burstable_pod_sums_its_containers(t: &Test) -> Result<()> {
     assert_eq!(pod["status"]["qosClass"], "Burstable");
     // One container without a CPU limit leaves the pod without one.
     assert_eq!(limits(t, &pod, "")?, Limits { cpu_quota: None, memory: Some(96 << 20) });
-    assert_eq!(limits(t, &pod, container_cgroup(&pod))?, Limits { cpu_quota: Some(50_000), memory: Some(64 << 20) });
+    assert_eq!(limits(t, &pod, &container_cgroup(t, &pod))?, Limits { cpu_quota: Some(50_000), memory: Some(64 << 20) });
     let score: u32 = t.exec("pod", "cat /proc/1/oom_score_adj")?.parse()?;
     assert!((3..=999).contains(&score), "its OOM score adjustment is {score}");
     assert_pod_shares(t, &pod, 102)

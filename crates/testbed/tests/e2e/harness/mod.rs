@@ -5,6 +5,7 @@ mod suite;
 mod test;
 
 use std::env;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -21,8 +22,11 @@ use self::suite::Suite;
 pub use self::test::Test;
 
 const AGENT_VARIABLE: &str = "FERROLET_E2E_AGENT";
+/// Names a Debian package of the agent, and makes the node a guest that runs it.
+const PACKAGE_VARIABLE: &str = "FERROLET_E2E_PACKAGE";
 /// Cases mostly wait, so there can be many more of them than cores.
 const CASES_AT_ONCE: usize = 12;
+const CASES_AT_ONCE_ON_A_GUEST: usize = 3;
 
 pub struct Case {
     path: &'static str,
@@ -61,15 +65,21 @@ impl Case {
 
 pub fn run(areas: &[&'static [Case]]) -> ExitCode {
     let mut arguments = Arguments::from_args();
-    arguments.test_threads.get_or_insert(CASES_AT_ONCE);
+    let package = env::var_os(PACKAGE_VARIABLE).map(PathBuf::from);
+    let on_guest = package.is_some();
+    arguments.test_threads.get_or_insert(if on_guest { CASES_AT_ONCE_ON_A_GUEST } else { CASES_AT_ONCE });
     let suite = match env::var_os(AGENT_VARIABLE).map(Agent::at).transpose() {
-        Ok(agent) => agent.map(|agent| Arc::new(Suite::new(agent))),
+        Ok(agent) => agent.map(|agent| Arc::new(Suite::new(agent, package))),
         Err(error) => {
             eprintln!("{AGENT_VARIABLE}: {error:#}");
             return ExitCode::FAILURE;
         }
     };
     let mut cases: Vec<_> = areas.iter().copied().flatten().collect();
+    cases.retain(|case| match on_guest {
+        true => crate::guest::SELECTION.iter().any(|start| case.name().starts_with(start)),
+        false => !case.name().starts_with("guest::"),
+    });
     cases.sort_by_key(|case| case.alone);
 
     let run_ignored = arguments.ignored || arguments.include_ignored;

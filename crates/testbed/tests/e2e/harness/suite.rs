@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fs;
 use std::panic::{self, AssertUnwindSafe};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{OnceLock, PoisonError, RwLock};
 
 use anyhow::{Result, anyhow};
@@ -18,20 +18,21 @@ thread_local! {
 
 pub struct Suite {
     pub agent: Agent,
+    package: Option<PathBuf>,
     /// Started by the first case, so that listing cases or selecting none costs nothing.
     cluster: OnceLock<Result<Cluster>>,
     turns: RwLock<()>,
 }
 
 impl Suite {
-    pub fn new(agent: Agent) -> Self {
+    pub fn new(agent: Agent, package: Option<PathBuf>) -> Self {
         panic::set_hook(Box::new(|info| PANIC.set(info.to_string())));
-        Self { agent, cluster: OnceLock::new(), turns: RwLock::default() }
+        Self { agent, package, cluster: OnceLock::new(), turns: RwLock::default() }
     }
 
     pub fn run(&self, case: &Case) -> Result<(), String> {
         let cluster = self.cluster.get_or_init(|| {
-            let cluster = Cluster::up()?;
+            let cluster = self.package.as_deref().map_or_else(Cluster::up, Cluster::up_with_guest)?;
             cluster.start_agent(&self.agent)?;
             Ok(cluster)
         });
@@ -43,6 +44,10 @@ impl Suite {
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| (case.body)(&test)))
             .unwrap_or_else(|_| Err(anyhow!(PANIC.take())))
             .map_err(|error| format!("{error:#}\n{}", test.evidence()));
+        if let (Err(error), true) = (&outcome, cluster.has_guest()) {
+            // The summary can be half an hour away.
+            eprintln!("{}: {error}", case.name());
+        }
         let restored = if case.alone { self.restore(cluster) } else { Ok(()) };
         let cleaned = restored.and_then(|()| test.end());
         outcome.and(cleaned.map_err(|error| format!("after the case: {error:#}\n{}", test.evidence())))

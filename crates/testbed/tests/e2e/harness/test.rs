@@ -241,6 +241,12 @@ impl Test<'_> {
     /// The directory of the pod's cgroup on the node, for one controller.
     pub fn pod_cgroup(&self, pod: &Value, controller: &str) -> String {
         let class = text(&pod["status"]["qosClass"]).to_lowercase().replace("guaranteed", "");
+        if self.cluster.has_guest() {
+            let parent = format!("kubepods-{class}");
+            let parent = parent.trim_end_matches('-');
+            let between = if class.is_empty() { String::new() } else { format!("{parent}.slice/") };
+            return format!("/sys/fs/cgroup/kubepods.slice/{between}{parent}-pod{}.slice", uid(pod).replace('-', "_"));
+        }
         let hierarchy = Path::new("/sys/fs/cgroup").join(if self.has_cgroup_v2() { "" } else { controller });
         hierarchy.join("kubepods").join(class).join(format!("pod{}", uid(pod))).display().to_string()
     }
