@@ -10,4 +10,6 @@ pub mod resources;
 pub mod roster;
 pub mod status;
 pub mod stop;
+#[cfg(test)]
+mod testing;
 pub mod time;

@@ -72,11 +72,8 @@ pub fn is_resized(one: &Pod, other: &Pod) -> bool {
 
 /// `desired`, with the resources that `allocated` has.
 pub fn keep_allocation(desired: &Pod, allocated: &Pod) -> Pod {
-    with_resources(desired, |name| {
-        allocated
-            .declared_containers()
-            .find(|container| container.name == name)
-            .map(|container| container.resources.clone())
+    with_resources(desired, |container| {
+        Some(allocated.declared_containers().find(|same| same.name == container.name)?.resources.clone())
     })
 }
 
@@ -85,18 +82,28 @@ pub fn recall_allocation(pod: &Pod) -> Option<Pod> {
     let status = pod.status.as_ref()?;
     let pending = status.conditions.or_empty().iter().any(|condition| condition.type_ == RESIZE_PENDING);
     let unseen = status.observed_generation.is_some() && status.observed_generation < pod.metadata.generation;
-    let published =
-        |name: &str| Some(Some(container_statuses(status).find(|each| each.name == name)?.resources.clone()?));
+    let published = |container: &Container| {
+        let shown = container_statuses(status).find(|each| each.name == container.name)?;
+        // Of a container that has not run, only the requests are on record.
+        let requested = || ResourceRequirements {
+            requests: shown.allocated_resources.clone(),
+            ..container.resources.clone().unwrap_or_default()
+        };
+        Some(Some(shown.resources.clone().unwrap_or_else(requested)))
+    };
     (pending || unseen).then(|| with_resources(pod, published))
 }
 
-fn with_resources(pod: &Pod, resources: impl Fn(&str) -> Option<Option<ResourceRequirements>>) -> Pod {
+fn with_resources(pod: &Pod, resources: impl Fn(&Container) -> Option<Option<ResourceRequirements>>) -> Pod {
     let mut pod = pod.clone();
     let spec = pod.spec.get_or_insert_default();
     for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
-        if let Some(resources) = resources(&container.name) {
+        if let Some(resources) = resources(container) {
             container.resources = resources;
         }
     }
     pod
 }
+
+#[cfg(test)]
+mod tests;

@@ -146,3 +146,6 @@ impl Qos {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -74,6 +74,10 @@ impl Worker {
             self.life.inherit(status);
         }
         if let Some(stop) = orders.stop {
+            // A stop needs fresh facts, and does not wait for a read that hangs.
+            if !self.life.is_ending() && self.reading.is_some() {
+                self.read();
+            }
             self.life.stop(&stop, Instant::now());
         }
     }

@@ -33,7 +33,10 @@ enum Verdict {
 
 /// Whether the pod is only here to be taken down.
 fn is_over(wish: &Wish) -> bool {
-    wish.removed || wish.pod.metadata.deletion_timestamp.is_some() || wish.pod.status.as_ref().is_some_and(is_terminal)
+    wish.removed
+        || wish.eviction.is_some()
+        || wish.pod.metadata.deletion_timestamp.is_some()
+        || wish.pod.status.as_ref().is_some_and(is_terminal)
 }
 
 /// Charges a pod that was seen before, or a new one that is welcome as things stand.
@@ -64,7 +67,11 @@ pub(super) async fn wait(shared: &Shared, cell: &PodCell) -> bool {
         let mut verdict = judge(shared, &wish.pod, &shared.view());
         if let Verdict::Rejected(_) = verdict {
             // The scheduler may have acted on a label or a resource that has not reached us yet.
-            let fresh = shared.node.fresh_view().await.unwrap_or_else(|| shared.view());
+            let fresh = tokio::select! {
+                biased;
+                _ = wishes.changed() => continue,
+                fresh = shared.node.fresh_view() => fresh.unwrap_or_else(|| shared.view()),
+            };
             verdict = judge(shared, &wish.pod, &fresh);
         }
         match verdict {

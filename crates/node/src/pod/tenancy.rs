@@ -196,7 +196,9 @@ impl Tenancy {
         if let Some((reason, message)) = obstacle.filter(|_| !view.ended) {
             (status.reason, status.message) = (Some(reason.clone()), Some(message.clone()));
         }
-        if let Some(end) = published.filter(|published| is_terminal(published) && !self.wish.pod.is_static()) {
+        // A static pod that was ended by a shutdown runs again under the same mirror.
+        let revived = self.wish.pod.is_static() && view.sandbox_ready;
+        if let Some(end) = published.filter(|published| is_terminal(published) && !revived) {
             status = keep_end(end, status, view.ended);
         }
         if has_condition(&self.previous, RESIZE_IN_PROGRESS)

@@ -5,6 +5,7 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
+    time::Duration,
 };
 
 use ferrolet_api::{Change, Subject, Unreadable, WatchedPod};
@@ -31,6 +32,8 @@ use crate::{
 };
 
 const API: &str = "api";
+/// How long the other sources wait for the manifest files, whose running pods should be charged first.
+const HEAD_START: Duration = Duration::from_secs(2);
 
 enum News {
     Api(Box<Change<WatchedPod>>),
@@ -76,7 +79,7 @@ pub(crate) async fn manage(shared: &Arc<Shared>, mut sources: Vec<StaticSource>)
     };
     manager.hear(News::Held(held));
     for source in sources.iter_mut().filter(|source| source.name == "file") {
-        if let Some(pods) = source.pods.next().await {
+        if let Ok(Some(pods)) = tokio::time::timeout(HEAD_START, source.pods.next()).await {
             manager.hear(News::Static(source.name, pods));
         }
     }
@@ -87,10 +90,10 @@ pub(crate) async fn manage(shared: &Arc<Shared>, mut sources: Vec<StaticSource>)
     });
     let statics =
         sources.into_iter().map(|source| source.pods.map(move |pods| News::Static(source.name, pods)).boxed());
-    let api = shared
-        .client
-        .iter()
-        .map(|client| client.watch_pods(&shared.name).map(|change| News::Api(Box::new(change))).boxed());
+    let api = shared.client.iter().map(|client| {
+        let changes = stream::once(registered(shared)).flat_map(|()| client.watch_pods(&shared.name));
+        changes.map(|change| News::Api(Box::new(change))).boxed()
+    });
     let mut news = stream::select_all(statics.chain(api).chain([sweeps.boxed()]).collect::<Vec<_>>());
     loop {
         tokio::select! {
@@ -98,6 +101,12 @@ pub(crate) async fn manage(shared: &Arc<Shared>, mut sources: Vec<StaticSource>)
             Some(Ok(uid)) = manager.tasks.join_next() => manager.part_with(&uid),
         }
     }
+}
+
+/// Until the server's Node has been read, its labels, taints and resources are guesses, and no ground for a refusal.
+async fn registered(shared: &Shared) {
+    // An error means that the heartbeat is gone, and the node holds it.
+    let _ = shared.node.view().wait_for(|view| view.as_ref().is_some_and(|view| view.uid.is_some())).await;
 }
 
 async fn list_held(shared: &Shared) -> Vec<HeldPod> {
@@ -220,6 +229,10 @@ impl Manager<'_> {
             self.returning.insert(cell.id.uid.clone(), (source, pod));
         } else if cell.source != source {
             tracing::warn!(pod = %pod.to_ref(), holder = %cell.id, "a pod is ignored because another has its UID");
+        } else if source != API && cell.pod().spec != pod.spec {
+            // A manifest that names its own UID can change in ways that a running pod cannot.
+            self.remove(source, pod.uid(), None);
+            self.returning.insert(cell.id.uid.clone(), (source, pod));
         } else if !Arc::ptr_eq(&cell.pod(), &pod) {
             if pod.metadata.deletion_timestamp.is_some() {
                 self.shared.ledger.lock().mark_leaving(pod.uid());
@@ -254,10 +267,12 @@ impl Manager<'_> {
         let was_static = self.shared.pods.get(uid).is_some_and(|cell| cell.pod().is_static());
         self.shared.pods.remove(uid);
         self.shared.release(uid);
+        // The mirror goes first, since it shows the end of the pod that has gone.
+        if was_static {
+            self.reconcile_mirrors();
+        }
         if let Some((source, pod)) = self.returning.remove(uid) {
             self.apply(source, pod);
-        }
-        if was_static {
             self.reconcile_mirrors();
         }
     }
@@ -284,7 +299,7 @@ impl Manager<'_> {
 
     fn reconcile_mirrors(&mut self) {
         if !self.unheard.contains(&API) {
-            self.mirrors.reconcile(self.shared, self.unheard.is_empty());
+            self.mirrors.reconcile(self.shared, &self.unheard);
         }
     }
 }

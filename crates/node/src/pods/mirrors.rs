@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use ferrolet_api::{Client, Error, path};
-use ferrolet_backend::{MIRROR_ANNOTATION, PodExt, api::Pod};
+use ferrolet_backend::{MIRROR_ANNOTATION, PodExt, SOURCE_ANNOTATION, api::Pod};
 use ferrolet_rules::time::Backoff;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use serde::de::IgnoredAny;
@@ -39,8 +39,10 @@ impl Mirrors {
     }
 
     /// Shows each static pod its mirror, and deletes the mirrors that are outdated, orphaned or being deleted.
-    pub fn reconcile(&mut self, shared: &Shared, all_sources_heard: bool) {
-        let statics: Vec<Arc<PodCell>> = shared.pods.all().into_iter().filter(|cell| cell.pod().is_static()).collect();
+    pub fn reconcile(&mut self, shared: &Shared, unheard: &[&str]) {
+        // Of a pod that only the backend knows, too little is known for a status.
+        let declared = |cell: &Arc<PodCell>| !cell.source.is_empty() && cell.pod().is_static();
+        let statics: Vec<Arc<PodCell>> = shared.pods.all().into_iter().filter(declared).collect();
         let shows = |mirror: &Pod, cell: &PodCell| {
             mirror.annotation(MIRROR_ANNOTATION) == Some(&cell.id.uid)
                 && (mirror.namespace(), mirror.name()) == (&cell.id.namespace, &cell.id.name)
@@ -57,7 +59,8 @@ impl Mirrors {
         }
         let Some(client) = &shared.client else { return };
         for Mirror { pod, deletion } in self.0.values_mut().filter(|mirror| mirror.deletion.is_none()) {
-            let orphaned = all_sources_heard && !statics.iter().any(|cell| shows(pod, cell));
+            let heard = pod.annotation(SOURCE_ANNOTATION).map_or(unheard.is_empty(), |from| !unheard.contains(&from));
+            let orphaned = heard && !statics.iter().any(|cell| shows(pod, cell));
             if orphaned || pod.metadata.deletion_timestamp.is_some() {
                 *deletion = Some(AbortOnDropHandle::new(tokio::spawn(delete(client.clone(), Arc::clone(pod)))));
             }

@@ -27,3 +27,6 @@ impl Rejection {
         Self::new(name, format!("Predicate {name} failed: node(s) {cause}"))
     }
 }
+
+#[cfg(test)]
+mod tests;

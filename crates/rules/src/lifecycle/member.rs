@@ -99,6 +99,12 @@ impl Member {
         changed
     }
 
+    pub fn forgive_crashes(&mut self) {
+        if let Some(run) = &mut self.latest {
+            (run.crashes, run.back_off) = (0, None);
+        }
+    }
+
     /// Whether the latest run was started from another definition.
     pub fn is_outdated(&self) -> bool {
         self.latest.as_ref().and_then(|run| run.facts.hash).is_some_and(|hash| hash != self.hash)
@@ -224,13 +230,14 @@ impl Run {
 }
 
 /// The crashes before `run`, for an agent that did not see them, judged by how long the run had to wait.
-pub(super) fn crashes_by_gap(run: &ContainerFacts, previous: Option<&ContainerFacts>) -> u32 {
+pub(super) fn crashes_by_gap(run: &ContainerFacts, previous: Option<&ContainerFacts>, now: Now) -> u32 {
     let began = match &run.state {
-        ContainerState::Running { started } => Some(*started),
-        ContainerState::Exited(exit) => Some(exit.started.unwrap_or(exit.finished)),
-        ContainerState::Created | ContainerState::Unknown => None,
+        ContainerState::Running { started } => *started,
+        ContainerState::Exited(exit) => exit.started.unwrap_or(exit.finished),
+        ContainerState::Created => now.wall,
+        ContainerState::Unknown => return 0,
     };
-    let Some((began, before)) = began.zip(previous.and_then(ContainerFacts::ended)) else { return 0 };
+    let Some(before) = previous.and_then(ContainerFacts::ended) else { return 0 };
     let gap = Duration::try_from(began.duration_since(before.finished)).unwrap_or_default();
     let waited = (1..=6).take_while(|crashes| Backoff::CONTAINER.after(*crashes) <= gap).last().unwrap_or(0);
     (waited + 1).min(run.attempt)

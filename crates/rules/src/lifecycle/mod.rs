@@ -119,6 +119,8 @@ struct Hold {
     until: Instant,
     /// Zero after a success, in case the runtime's facts do not show it yet.
     failures: u32,
+    /// Whether the failures were outages, which never count towards the longer back-off of a real failure.
+    outage: bool,
 }
 
 impl Hold {
@@ -159,10 +161,17 @@ impl Lifecycle {
 
     /// Takes a newer version of the pod.
     pub fn update(&mut self, pod: Arc<Pod>) {
-        let same_spec = pod.spec == self.pod.spec;
-        self.pod = pod;
-        if !same_spec {
-            self.enrol();
+        let earlier = std::mem::replace(&mut self.pod, pod);
+        if earlier.spec == self.pod.spec {
+            return;
+        }
+        self.enrol();
+        let versions = earlier.declared_containers().zip(self.pod.declared_containers());
+        for (member, (before, after)) in self.members.iter_mut().zip(versions) {
+            // More memory is the usual cure for a crash loop.
+            if before.resources != after.resources {
+                member.forgive_crashes();
+            }
         }
     }
 

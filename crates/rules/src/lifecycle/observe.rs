@@ -8,7 +8,7 @@ use ferrolet_backend::{
 };
 
 use super::{
-    Lifecycle, Sandbox, Slot, Stray,
+    Action, Lifecycle, Sandbox, Slot, Stray,
     member::{Hook, Run, crashes_by_gap},
 };
 use crate::{
@@ -92,7 +92,7 @@ impl Lifecycle {
         let (adopting, is_static) = (!self.observed, self.pod.is_static());
         let member = &mut self.members[slot];
         let crashes = if adopting {
-            held.first().map_or(0, |latest| crashes_by_gap(latest, held.get(1)))
+            held.first().map_or(0, |latest| crashes_by_gap(latest, held.get(1), now))
         } else {
             member.crashes_before_next()
         };
@@ -133,7 +133,9 @@ impl Lifecycle {
         if member.begun() != begun_before.as_ref() {
             // Whatever stood in the new run's way is past.
             (member.image, member.waiting) = (None, None);
-            self.holds.retain(|hold| hold.action.slot() != Some(slot));
+            let passed =
+                |action: &Action| action.slot() == Some(slot) || matches!(action, Action::CreateSandbox { .. });
+            self.holds.retain(|hold| !passed(&hold.action));
         }
         runs.filter(|run| run.held).map(|run| run.facts).collect()
     }

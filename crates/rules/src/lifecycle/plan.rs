@@ -108,12 +108,11 @@ impl Lifecycle {
         }
     }
 
-    /// When the whole pod stops, a sidecar waits for every container that started after it.
+    /// When the whole pod stops, a sidecar waits for every container that started after it, except those for debugging.
     fn outlives_others(&self, slot: Slot) -> bool {
         let all_stop = self.ending.is_some() || self.usable_sandbox().is_none();
-        all_stop
-            && self.members[slot].role == Role::Sidecar
-            && self.slots().skip(slot + 1).any(|later| self.slot_may_run(later))
+        let awaited = |later: Slot| self.members[later].role != Role::Ephemeral && self.slot_may_run(later);
+        all_stop && self.members[slot].role == Role::Sidecar && self.slots().skip(slot + 1).any(awaited)
     }
 
     fn plan_probes(&self, slot: Slot, run: &Run, plan: &mut Plan) {
@@ -167,7 +166,10 @@ impl Lifecycle {
             }
             let coming = match member.live() {
                 Some(run) => run.doom.is_none() && !run.is_up(self.container(slot)),
-                None => member.waiting.is_none() && !self.has_run_in(slot, sandbox.as_ref()),
+                None => {
+                    let put_off = member.waiting.is_some() || member.back_off(now).is_some();
+                    !put_off && !self.has_run_in(slot, sandbox.as_ref())
+                }
             };
             turn &= !(coming && member.role == Role::Regular);
         }

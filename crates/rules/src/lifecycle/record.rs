@@ -58,7 +58,11 @@ impl Lifecycle {
     }
 
     fn succeed(&mut self, action: Action, done: Done, now: Instant) {
-        self.holds.retain(|hold| !hold.action.is_like(&action));
+        if let Action::CreateSandbox { .. } = action {
+            // A sandbox that dies at once must not be replaced at once, so it only counts when a run has begun in it.
+            return self.back_off(action, Backoff::STEP, false, now);
+        }
+        let had_failed = self.lift_hold(&action).is_some_and(|hold| hold.failures > 0);
         match (&action, done) {
             (Action::Prepare, _) => self.prepared = true,
             (Action::Volume(index), _) => self.volumes[*index] = VolumeState::Settled,
@@ -70,6 +74,7 @@ impl Lifecycle {
             }
             (Action::Pull { slot, hash }, Done::Image(image)) if self.members[*slot].hash == *hash => {
                 self.members[*slot].image = Some(image);
+                self.members[*slot].waiting.take_if(|_| had_failed);
             }
             (Action::Start { slot, .. }, _) => {
                 let name = self.container(*slot).name.clone();
@@ -92,27 +97,41 @@ impl Lifecycle {
             _ => {}
         }
         if action.changes_facts() {
-            self.holds.push(Hold { action, until: now + REPEAT_PAUSE, failures: 0 });
+            self.holds.push(Hold { action, until: now + REPEAT_PAUSE, failures: 0, outage: false });
         }
     }
 
     fn fail(&mut self, action: Action, error: &Error, now: Instant) {
-        let backoff = match (&action, error) {
+        match (&action, error) {
+            // The Node shows an outage, and the pod is not to blame.
+            (_, Error::Unavailable(_)) => self.back_off(action, Backoff::OUTAGE, true, now),
             (Action::PostStart { slot, id }, _) => {
                 self.with_run(*slot, id, |run| run.post_start = Hook::Failed);
-                return self.warn(Some(*slot), "FailedPostStartHook", "PostStartHook failed".into());
+                self.members[*slot].waiting =
+                    Some(Waiting { reason: "PostStartHookError", message: error.to_string(), backs_off_at: None });
+                self.warn(Some(*slot), "FailedPostStartHook", "PostStartHook failed".into());
             }
             (Action::PreStop { slot, id }, _) => {
                 self.with_run(*slot, id, |run| run.pre_stop = Hook::Failed);
-                return self.warn(Some(*slot), "FailedPreStopHook", "PreStopHook failed".into());
+                self.warn(Some(*slot), "FailedPreStopHook", "PreStopHook failed".into());
             }
-            // The Node shows an outage, and the pod is not to blame.
-            (_, Error::Unavailable(_)) => Backoff::OUTAGE,
-            _ => self.explain(&action, error, now),
-        };
-        let earlier = self.holds.extract_if(.., |hold| hold.action.is_like(&action)).map(|hold| hold.failures).max();
-        let failures = earlier.unwrap_or(0).saturating_add(1);
-        self.holds.push(Hold { action, until: now + backoff.after(failures), failures });
+            _ => {
+                let backoff = self.explain(&action, error, now);
+                self.back_off(action, backoff, false, now);
+            }
+        }
+    }
+
+    fn back_off(&mut self, action: Action, backoff: Backoff, outage: bool, now: Instant) {
+        let earlier = self.lift_hold(&action).filter(|hold| hold.outage == outage);
+        let failures = earlier.map_or(1, |hold| hold.failures.saturating_add(1));
+        self.holds.push(Hold { action, until: now + backoff.after(failures), failures, outage });
+    }
+
+    /// There is at most one hold on the steps of one kind in one lane.
+    fn lift_hold(&mut self, action: &Action) -> Option<Hold> {
+        let position = self.holds.iter().position(|hold| hold.action.is_like(action))?;
+        Some(self.holds.swap_remove(position))
     }
 
     /// Shows the pod's owner why a step failed, and says how the step backs off.

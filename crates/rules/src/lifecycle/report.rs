@@ -70,7 +70,10 @@ impl Lifecycle {
             ready: match member.role {
                 Role::Init => member.succeeded(),
                 Role::Ephemeral => false,
-                Role::Sidecar | Role::Regular => current.is_some_and(|run| run.is_ready(container)),
+                // A run whose sandbox has died has no network, however long it takes to stop.
+                Role::Sidecar | Role::Regular => current.is_some_and(|run| {
+                    run.is_ready(container) && self.usable_sandbox().is_some_and(|usable| usable == run.facts.sandbox)
+                }),
             },
         }
     }

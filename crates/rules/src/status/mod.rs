@@ -149,3 +149,6 @@ fn non_empty<T>(list: Vec<T>) -> Option<Vec<T>> {
 fn text(text: &str) -> Option<String> {
     (!text.is_empty()).then(|| text.to_owned())
 }
+
+#[cfg(test)]
+mod tests;

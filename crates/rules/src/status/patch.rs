@@ -36,7 +36,8 @@ pub fn is_urgent(published: &PodStatus, ours: &PodStatus) -> bool {
 /// it off a later pod of the same name.
 pub fn patch(uid: &str, ours: &PodStatus) -> Value {
     let mut status = json!(ours);
-    for cleared in ["reason", "message", "podIP"] {
+    let lists = ["initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses"];
+    for cleared in ["reason", "message", "podIP", "podIPs", "hostIP", "hostIPs"].into_iter().chain(lists) {
         status[cleared] = status[cleared].take();
     }
     // These lists merge by address, which would keep an old one.
