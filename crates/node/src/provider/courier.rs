@@ -1,9 +1,9 @@
 //! Submitting a pod to the provider exactly once, and following it there.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use ferrolet_api::Subject;
-use ferrolet_backend::{Error, Feature, Observed, ResolvedPod, Result, SubmittedPod, api::Pod};
+use ferrolet_backend::{Error, Feature, Observed, Result, SubmittedPod, api::Pod};
 use ferrolet_rules::{provided::Submission, stop::Failure, time::Backoff};
 use futures_util::future::OptionFuture;
 use tokio::{
@@ -16,6 +16,15 @@ use crate::{clock::jittered, pods::PodCell, shared::Shared};
 
 /// The reason of a pod that waits for its provider, as under virtual-kubelet.
 const PROVIDER_FAILED: &str = "ProviderFailed";
+const CREATE_FAILED: &str = "ProviderCreateFailed";
+
+/// What a submission that failed is waiting for.
+#[derive(PartialEq)]
+enum Awaited {
+    Provider,
+    /// Something that the pod refers to, whose arrival cuts the wait short.
+    Supplies,
+}
 
 /// The half of a pod's task that calls the provider.
 pub(super) struct Courier<'a> {
@@ -35,9 +44,10 @@ impl Courier<'_> {
         while self.is_wanted() {
             if self.submission() == Submission::No {
                 let supplies = supplies.get_or_insert_with(open_supplies);
-                if !Box::pin(self.submit(supplies)).await {
+                if let Err(awaited) = Box::pin(self.submit(supplies)).await {
                     failures += 1;
-                    self.rest(Instant::now() + jittered(Backoff::STEP.after(failures)), Some(supplies)).await;
+                    let again_at = Instant::now() + jittered(Backoff::STEP.after(failures));
+                    self.rest(again_at, (awaited == Awaited::Supplies).then_some(supplies)).await;
                 }
                 continue;
             }
@@ -101,36 +111,32 @@ impl Courier<'_> {
     }
 
     /// One try at handing the pod over. Once the provider has been called, the call runs to its end.
-    async fn submit(&self, supplies: &mut Supplies) -> bool {
+    async fn submit(&self, supplies: &mut Supplies) -> Result<(), Awaited> {
         let prepared = async {
-            let resolved = self.resolve(supplies).await?;
+            let ips = self.addresses().await.map_err(|error| self.stumble(CREATE_FAILED, error, Awaited::Provider))?;
+            let (resolved, problem) = supplies.gather(&self.shared, &ips).await;
+            problem.map_or(Ok(()), |error| Err(self.stumble("Failed", error, Awaited::Supplies)))?;
             Ok((resolved, self.poller.calls.acquire().await, self.shared.creating.read().await))
         };
-        let (resolved, _turn, _agent_stays) = match self.unless_stopped(prepared).await {
-            None => return false,
-            Some(Ok(prepared)) => prepared,
-            Some(Err(error)) => return self.stumble("Failed", error),
-        };
+        let (resolved, _turn, _agent_stays) = self.unless_stopped(prepared).await.ok_or(Awaited::Provider)??;
         self.board.send_if_modified(|board| {
             board.known.submission = Submission::Maybe;
             false
         });
         // Whatever the answer, this is the version that the provider may hold.
         supplies.delivered(&resolved);
-        match self.call(self.poller.provider.create(&resolved)).await {
-            Ok(handle) => {
-                self.board.send_modify(|board| {
-                    board.known.accept(handle, Instant::now());
-                    board.obstacle = None;
-                });
-                self.shared.recorder.normal(&self.subject(), "ProviderCreateSuccess", "The provider took the pod");
-                true
-            }
-            Err(error) => self.stumble("ProviderCreateFailed", error),
-        }
+        let handle = self.call(self.poller.provider.create(&resolved)).await;
+        let handle = handle.map_err(|error| self.stumble(CREATE_FAILED, error, Awaited::Provider))?;
+        self.board.send_modify(|board| {
+            board.known.accept(handle, Instant::now());
+            board.obstacle = None;
+        });
+        self.shared.recorder.normal(&self.subject(), "ProviderCreateSuccess", "The provider took the pod");
+        Ok(())
     }
 
-    async fn resolve(&self, supplies: &mut Supplies) -> Result<ResolvedPod> {
+    /// The pod's own addresses, which are reserved if it has none yet.
+    async fn addresses(&self) -> Result<Vec<IpAddr>> {
         let mut ips = self.board.borrow().known.ips.clone();
         if ips.is_empty() {
             ips = self.call(self.poller.provider.reserve(&self.pod())).await?;
@@ -139,12 +145,11 @@ impl Courier<'_> {
                 !ips.is_empty()
             });
         }
-        let (resolved, problem) = supplies.gather(&self.shared, &ips).await;
-        problem.map_or(Ok(resolved), Err)
+        Ok(ips)
     }
 
     /// Shows why a submission failed. Only a refusal ends the pod.
-    fn stumble(&self, event: &str, error: Error) -> bool {
+    fn stumble(&self, event: &str, error: Error, awaited: Awaited) -> Awaited {
         self.warn(event, error.to_string());
         self.board.send_modify(|board| match error {
             Error::Rejected { reason, message } => {
@@ -154,7 +159,7 @@ impl Courier<'_> {
             Error::Failed { reason: Some(reason), message } => board.obstacle = Some((reason.into(), message)),
             other => board.obstacle = Some((PROVIDER_FAILED.into(), other.to_string())),
         });
-        false
+        awaited
     }
 
     /// Delivers what has changed. One source that is missing does not hold up the others, or a token.
