@@ -58,7 +58,13 @@ impl NodeBackend for Interlink {
         Ok(NodeDescription {
             capacity: self.settings.capacity.clone().into_iter().chain(link.capacity).collect(),
             labels: [("virtual-node.interlink/type".into(), "virtual-kubelet".into())].into(),
-            taints: [own_taint].into_iter().chain(self.taints.borrow().clone()).collect(),
+            taints: self
+                .settings
+                .tainted
+                .then_some(own_taint)
+                .into_iter()
+                .chain(self.taints.borrow().clone())
+                .collect(),
             conditions: vec![connectivity],
             ..NodeDescription::default()
         })

@@ -41,6 +41,8 @@ pub struct InterlinkSettings {
     pub identity: Option<(PathBuf, PathBuf)>,
     /// The node's size, as far as the plugin does not report one.
     pub capacity: ResourceList,
+    /// Whether the Node is created with interLink's taint. Those that the plugin asks for do not depend on this.
+    pub tainted: bool,
     /// What the plugin honours. The protocol has no way to ask.
     pub features: Vec<Feature>,
 }
@@ -55,6 +57,7 @@ impl InterlinkSettings {
             ca_file: None,
             identity: None,
             capacity: NodeDescription::sized("100", "3000Gi", 10_000).capacity,
+            tainted: true,
             features: vec![
                 Feature::InitContainers,
                 Feature::FileVolumes,

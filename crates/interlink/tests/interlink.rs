@@ -341,3 +341,16 @@ async fn tls_checks_both_sides() {
     let plain = InterlinkSettings { ca_file: ca, ..InterlinkSettings::new("http://127.0.0.1:1", Mode::Api) };
     assert!(matches!(Interlink::new(plain), Err(SettingsError::NotHttps)));
 }
+
+async fn keeps_the_contract(mode: Mode, hop: Hop) {
+    let mut server = StandIn::new(hop, Quirks { unknown_pod: Some(404), ..Quirks::default() });
+    let url = server.listen(None).unwrap();
+    let connect = async || ferrolet_node::Backend::pods(Interlink::new(InterlinkSettings::new(&url, mode)).unwrap());
+    ferrolet_node::contract::Contract::new(connect).check().await;
+    assert_eq!((server.jobs(), server.complaints()), (vec![], vec![]));
+}
+
+#[tokio::test]
+async fn the_contract_is_kept_in_both_modes() {
+    tokio::join!(keeps_the_contract(Mode::Api, Hop::Api), keeps_the_contract(Mode::Plugin, Hop::Plugin));
+}

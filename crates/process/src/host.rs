@@ -30,12 +30,12 @@ pub(crate) fn describe(settings: &ProcessSettings) -> io::Result<NodeDescription
         ("node.kubernetes.io/exclude-from-external-load-balancers", "true"),
     ];
     node.labels = labels.map(|(key, value)| (key.into(), value.into())).into();
-    node.taints = vec![Taint {
+    node.taints.extend(settings.tainted.then(|| Taint {
         key: "virtual-kubelet.io/provider".into(),
         value: Some(PROVIDER.into()),
         effect: "NoSchedule".into(),
         time_added: None,
-    }];
+    }));
     node.system = NodeSystemInfo {
         boot_id: boot_id()?,
         kernel_version: rustix::system::uname().release().to_string_lossy().into(),

@@ -70,7 +70,7 @@ pub(crate) fn view(settings: &ProcessSettings, scratch: Vec<Bind>, mut volumes: 
     for path in &settings.shared {
         layers.push(Layer::Share(path.canonicalize().during("share", path)?));
     }
-    for path in settings.hidden.iter().chain([&settings.state_dir]) {
+    for path in settings.hidden.iter().chain([&settings.state_dir]).chain(&settings.secrets_dir) {
         let path = std::path::absolute(path).during("hide", path)?;
         // A link is hidden along with what it leads to.
         let link = path.parent().and_then(|parent| Some(parent.canonicalize().ok()?.join(path.file_name()?)));

@@ -24,6 +24,7 @@ mod settings;
 mod streams;
 mod supervisor;
 mod sys;
+mod volumes;
 mod wire;
 
 pub use ferrolet_storage::logs::Limits as LogLimits;

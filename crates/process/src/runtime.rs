@@ -5,6 +5,7 @@ use std::{
     fs::{self, File, Permissions, TryLockError},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::unix::fs::PermissionsExt,
+    path::PathBuf,
     sync::Arc,
     time::Duration,
 };
@@ -17,7 +18,7 @@ use ferrolet_backend::{
     async_trait,
     stats::{Detail, Summary},
 };
-use ferrolet_storage::{Directories, During, Owners, blocking, list_dir, logs, make_dirs};
+use ferrolet_storage::{During, Owners, blocking, list_dir, logs, make_dirs};
 use parking_lot::Mutex;
 use tokio::{net::TcpStream, task::JoinSet};
 
@@ -27,7 +28,7 @@ use crate::{
     prepare::{prepare, runs_dir},
     run::{Run, START_ERROR, State},
     runs::{Runs, unreachable},
-    streams,
+    streams, volumes,
 };
 
 /// Runs each container as a process of this host. Dropping it leaves the containers running.
@@ -35,27 +36,27 @@ pub struct ProcessRuntime {
     settings: Arc<ProcessSettings>,
     isolation: Isolation,
     users: Option<Arc<Users>>,
-    storage: Arc<Directories>,
+    storage: Arc<dyn PodStorage>,
     runs: Arc<Runs>,
     followers: Mutex<JoinSet<()>>,
-    _lock: File,
+    _locks: Vec<File>,
 }
 
 impl ProcessRuntime {
     /// Opens the state directory, and takes over the containers that an earlier agent left in it. The program must
     /// call [`helper_main`](crate::helper_main).
     pub async fn open(settings: ProcessSettings) -> Result<Self, OpenError> {
-        let (settings, lock, found) = blocking(move || open_state(settings)).await?;
+        let (settings, locks, found) = blocking(move || open_state(settings)).await?;
         let isolation = Isolation::detect(&settings).await?;
         let users = isolation.own_users.then(|| Arc::new(Users::new(&settings)));
         let owners =
             users.clone().map_or(Owners::Agent, |users| Owners::PerPod(Arc::new(move |pod| Ok(users.of(pod.uid())?))));
         let runtime = Self {
-            storage: Arc::new(Directories::new(&settings.state_dir, owners)),
+            storage: volumes::storage(&settings, owners),
             runs: Arc::new(Runs::new(&settings.state_dir)),
             settings: Arc::new(settings),
             followers: Mutex::default(),
-            _lock: lock,
+            _locks: locks,
             isolation,
             users,
         };
@@ -96,19 +97,26 @@ impl ProcessRuntime {
     }
 }
 
-fn open_state(mut settings: ProcessSettings) -> Result<(ProcessSettings, File, Vec<Run>), OpenError> {
-    make_dirs(&runs_dir(&settings))?;
-    let dir = settings.state_dir.canonicalize().during("resolve", &settings.state_dir)?;
-    fs::set_permissions(&dir, Permissions::from_mode(0o700)).during("set the mode of", &dir)?;
-    let lock = File::open(&dir).during("open", &dir)?;
+/// Makes a directory this agent's alone, and its path absolute.
+fn claim(dir: &mut PathBuf) -> Result<File, OpenError> {
+    make_dirs(dir)?;
+    *dir = dir.canonicalize().during("resolve", &*dir)?;
+    fs::set_permissions(&*dir, Permissions::from_mode(0o700)).during("set the mode of", &*dir)?;
+    let lock = File::open(&*dir).during("open", &*dir)?;
     match lock.try_lock() {
-        Ok(()) => settings.state_dir = dir,
-        Err(TryLockError::WouldBlock) => return Err(OpenError::InUse(dir)),
-        Err(TryLockError::Error(error)) => Err(error).during("lock", &dir)?,
+        Ok(()) => Ok(lock),
+        Err(TryLockError::WouldBlock) => Err(OpenError::InUse(dir.clone())),
+        Err(TryLockError::Error(error)) => Ok(Err(error).during("lock", &*dir)?),
     }
+}
+
+fn open_state(mut settings: ProcessSettings) -> Result<(ProcessSettings, Vec<File>, Vec<Run>), OpenError> {
+    let dirs = [&mut settings.state_dir].into_iter().chain(&mut settings.secrets_dir);
+    let locks = dirs.map(claim).collect::<Result<_, _>>()?;
+    make_dirs(&runs_dir(&settings))?;
     let runs = runs_dir(&settings);
     let found = list_dir(&runs)?.iter().map(|id| Run::load(&runs, id)).collect::<Result<_, _>>()?;
-    Ok((settings, lock, found))
+    Ok((settings, locks, found))
 }
 
 #[async_trait]

@@ -10,6 +10,11 @@ use ferrolet_storage::{FileError, logs::Limits};
 pub struct ProcessSettings {
     /// Holds this node's volumes, logs and records. It is closed to other users and hidden from pods.
     pub state_dir: PathBuf,
+    /// Holds the volumes of files, Secrets and tokens among them, in place of `state_dir`. On a tmpfs it keeps them off
+    /// the disk. It is closed and hidden in the same way.
+    pub secrets_dir: Option<PathBuf>,
+    /// Whether the Node is created with the provider's taint.
+    pub tainted: bool,
     /// The agent's credentials, which pods must not see: the kubeconfig, and the files or directories of its keys.
     pub hidden: Vec<PathBuf>,
     /// Paths of the host that pods see as they are, and may write as far as their user may.
@@ -36,6 +41,8 @@ impl ProcessSettings {
     pub fn new(state_dir: impl Into<PathBuf>) -> Self {
         Self {
             state_dir: state_dir.into(),
+            secrets_dir: None,
+            tainted: true,
             hidden: Vec::new(),
             shared: Vec::new(),
             namespaces: Vec::new(),

@@ -179,3 +179,13 @@ pub async fn each_of_many_short_runs_keeps_its_code_and_output() {
         run(code).await;
     }
 }
+
+pub async fn the_contract_is_kept() {
+    let scratch = crate::node::Scratch::new();
+    let open = async || {
+        let settings =
+            ferrolet_process::ProcessSettings { secrets_dir: Some(scratch.path("secrets")), ..scratch.settings() };
+        ferrolet_node::Backend::containers(ferrolet_process::ProcessRuntime::open(settings).await.unwrap())
+    };
+    ferrolet_node::contract::Contract::new(open).check().await;
+}

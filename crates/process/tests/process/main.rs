@@ -38,6 +38,7 @@ fn main() -> ExitCode {
             containers_outlive_the_supervisor,
             damaged_and_newer_state_is_recognised,
             a_log_is_capped,
+            the_contract_is_kept,
             each_of_many_short_runs_keeps_its_code_and_output,
             stats_cover_all_processes_of_a_container,
         },
