@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferrolet_backend::{OrEmpty, ProbeKind, Result, RunOutcome, api::Probe};
+use ferrolet_backend::{Error, OrEmpty, ProbeKind, Result, RunOutcome, api::Probe};
 use ferrolet_formats::{GoDuration, go_quote};
 use ferrolet_resolve::{Budget, expand};
 
@@ -33,14 +33,13 @@ pub(crate) async fn delegate(
     passed.then_some(()).ok_or_else(|| Fault::Container("the runtime reports a failure".into()))
 }
 
-pub(crate) async fn hook(target: &Target<'_>, command: &[String]) -> Result<(), Fault> {
-    let ending = match target.runtime.run(target.id, command, None).await {
-        Ok(RunOutcome::Exited { code: 0, .. }) => return Ok(()),
-        Ok(RunOutcome::Exited { code, output }) => format!("exited with {code}: {}", text(&output)),
-        Ok(RunOutcome::TimedOut) => "timed out".into(),
-        Err(error) => return Err(Fault::Node(error.to_string())),
+pub(crate) async fn hook(target: &Target<'_>, command: &[String]) -> Result<()> {
+    let ending = match target.runtime.run(target.id, command, None).await? {
+        RunOutcome::Exited { code: 0, .. } => return Ok(()),
+        RunOutcome::Exited { code, output } => format!("exited with {code}: {}", text(&output)),
+        RunOutcome::TimedOut => "timed out".into(),
     };
-    Err(Fault::Container(format!("command '{}' {ending}", command.join(" "))))
+    Err(Error::failed(format!("command '{}' {ending}", command.join(" "))))
 }
 
 async fn answer<T>(call: impl Future<Output = Result<T>>, limit: Duration) -> Result<T, Fault> {

@@ -8,6 +8,7 @@ use http::{
     header::{CONTENT_TYPE, TE, USER_AGENT},
 };
 use percent_encoding::percent_decode;
+use tokio::time::{Instant, timeout_at};
 
 use crate::{
     Fault, PROBE_AGENT,
@@ -19,23 +20,28 @@ use crate::{
 const SERVICE_TAG: u8 = 0x0a;
 /// Field 1 of `HealthCheckResponse`, a number.
 const STATUS_TAG: u64 = 0x08;
-const UNIMPLEMENTED: &str = "12";
+const UNIMPLEMENTED: usize = 12;
+/// The names of gRPC's status codes in Go, in the order of their numbers.
+const CODES: &str = "OK Canceled Unknown InvalidArgument DeadlineExceeded NotFound AlreadyExists PermissionDenied \
+    ResourceExhausted FailedPrecondition Aborted OutOfRange Unimplemented Internal Unavailable DataLoss Unauthenticated";
 
 pub(crate) async fn probe(endpoint: &Endpoint, service: &str, limit: Duration) -> Result<(), Fault> {
-    let check = async {
-        let unreachable = |cause| format!("error: failed to connect service at \"{endpoint}\": {cause}");
-        let stream = endpoint.connect().await.map_err(|fault| fault.reworded(unreachable))?;
-        let request = Request::post(format!("http://{endpoint}/grpc.health.v1.Health/Check"))
-            .header(CONTENT_TYPE, "application/grpc")
-            .header(TE, "trailers")
-            .header(USER_AGENT, PROBE_AGENT)
-            .body(request(service).into())
-            .map_err(|error| Fault::Node(error.to_string()))?;
-        let reply = exchange::http2(Box::new(stream), request).await.map_err(|fault| fault.reworded(call_failed))?;
-        verdict(&reply).map_err(Fault::Container)
-    };
-    let timed_out = |_| Fault::Container(format!("timeout: health rpc did not complete within {}", GoDuration(limit)));
-    tokio::time::timeout(limit, check).await.map_err(timed_out)?
+    let (deadline, limit) = (Instant::now() + limit, GoDuration(limit));
+    let silent =
+        |_| format!("timeout: failed to connect service \"{endpoint}\" within {limit}: context deadline exceeded");
+    let unreachable = |cause| format!("error: failed to connect service at \"{endpoint}\": {cause}");
+    let stream = timeout_at(deadline, endpoint.connect()).await.map_err(silent).map_err(Fault::Container)?;
+    let stream = stream.map_err(|fault| fault.reworded(unreachable))?;
+
+    let request = Request::post(format!("http://{endpoint}/grpc.health.v1.Health/Check"))
+        .header(CONTENT_TYPE, "application/grpc")
+        .header(TE, "trailers")
+        .header(USER_AGENT, PROBE_AGENT)
+        .body(request(service).into())
+        .map_err(|error| Fault::Node(error.to_string()))?;
+    let timed_out = |_| Fault::Container(format!("timeout: health rpc did not complete within {limit}"));
+    let reply = timeout_at(deadline, exchange::http2(Box::new(stream), request, None)).await.map_err(timed_out)?;
+    verdict(&reply.map_err(|fault| fault.reworded(call_failed))?).map_err(Fault::Container)
 }
 
 fn call_failed(cause: String) -> String {
@@ -43,15 +49,21 @@ fn call_failed(cause: String) -> String {
 }
 
 fn verdict(reply: &Reply) -> Result<(), String> {
+    if let Some(cause) = &reply.unfinished {
+        return Err(call_failed(cause.clone()));
+    }
     let detail = reply.headers.get("grpc-message").map(|text| percent_decode(text.as_bytes()).decode_utf8_lossy());
     let detail = detail.unwrap_or_default();
-    match reply.headers.get("grpc-status").and_then(|code| code.to_str().ok()) {
-        Some("0") => {}
+    match reply.headers.get("grpc-status").and_then(|code| code.to_str().ok()?.parse().ok()) {
+        Some(0) => {}
         Some(UNIMPLEMENTED) => {
             let protocol = "the grpc health protocol (grpc.health.v1.Health)";
             return Err(format!("error: this server does not implement {protocol}: {detail}"));
         }
-        Some(code) => return Err(call_failed(format!("rpc error: code = {code} desc = {detail}"))),
+        Some(code) => {
+            let name = CODES.split(' ').nth(code).map_or_else(|| format!("Code({code})"), str::to_owned);
+            return Err(call_failed(format!("rpc error: code = {name} desc = {detail}")));
+        }
         None => return Err(call_failed(format!("the reply, with HTTP status {}, has no gRPC status", reply.status))),
     }
     let status = match serving_status(&reply.body).ok_or_else(|| call_failed("malformed response".into()))? {

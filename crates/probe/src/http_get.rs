@@ -9,6 +9,7 @@ use http::{
     header::{ACCEPT, AUTHORIZATION, CONNECTION, HOST, LOCATION, USER_AGENT},
 };
 use http_body_util::Full;
+use tokio::time::{Instant, timeout_at};
 
 use crate::{
     Fault, HOOK_AGENT, PROBE_AGENT,
@@ -19,6 +20,8 @@ use crate::{
 };
 
 const MAX_REQUESTS: usize = 10;
+/// Far below the size at which a [`HeaderMap`] panics.
+const MAX_HEADERS: usize = 1000;
 
 pub(crate) async fn probe(
     endpoint: Endpoint,
@@ -30,8 +33,13 @@ pub(crate) async fn probe(
         let cause = "context deadline exceeded (Client.Timeout exceeded while awaiting headers)";
         about(&url, Fault::Container(cause.into()))
     };
-    let reply =
-        tokio::time::timeout(limit, follow(url.clone(), headers(action, PROBE_AGENT)?)).await.map_err(timed_out)??;
+    let deadline = Instant::now() + limit;
+    let reply = follow(url.clone(), headers(action, PROBE_AGENT)?, Some(deadline));
+    let reply = timeout_at(deadline, reply).await.map_err(timed_out)??;
+    // As in `DoHTTPProbe`, this does not count against the container.
+    if let Some(cause) = reply.unfinished {
+        return Err(Fault::Node(cause));
+    }
     match reply.status.as_u16() {
         200..300 => Ok(None),
         300..400 => {
@@ -44,10 +52,10 @@ pub(crate) async fn probe(
 /// Any reply is a success. Old kubelets ignored a hook's scheme, so HTTPS still falls back to HTTP (`runHTTPHandler`).
 pub(crate) async fn hook(endpoint: Endpoint, action: &HTTPGetAction) -> Result<(), Fault> {
     let (url, mut headers) = (url(endpoint, action), headers(action, HOOK_AGENT)?);
-    match follow(url.clone(), headers.clone()).await {
+    match follow(url.clone(), headers.clone(), None).await {
         Err(Fault::Container(message)) if url.secure && message.ends_with(tls::PLAIN_SERVER) => {
             headers.remove(AUTHORIZATION);
-            follow(Url { secure: false, ..url }, headers).await.map(drop)
+            follow(Url { secure: false, ..url }, headers, None).await.map(drop)
         }
         reply => reply.map(drop),
     }
@@ -58,12 +66,15 @@ fn url(endpoint: Endpoint, action: &HTTPGetAction) -> Url {
 }
 
 fn headers(action: &HTTPGetAction, agent: &'static str) -> Result<HeaderMap, Fault> {
+    if action.http_headers.or_empty().len() > MAX_HEADERS {
+        return Err(Fault::Container(format!("more than {MAX_HEADERS} headers")));
+    }
     let mut headers = HeaderMap::new();
     for header in action.http_headers.or_empty() {
         let invalid = || Fault::Container(format!("invalid header {}", go_quote(&header.name)));
         let name = HeaderName::try_from(&header.name).map_err(|_| invalid())?;
         let value = HeaderValue::from_bytes(header.value.as_bytes()).map_err(|_| invalid())?;
-        headers.try_append(name, value).map_err(|_| invalid())?;
+        headers.append(name, value);
     }
     for (name, default) in [(USER_AGENT, agent), (ACCEPT, "*/*"), (HOST, "")] {
         if headers.entry(&name).or_insert(HeaderValue::from_static(default)).is_empty() {
@@ -74,9 +85,9 @@ fn headers(action: &HTTPGetAction, agent: &'static str) -> Result<HeaderMap, Fau
 }
 
 /// Follows redirects for as long as they stay on the host.
-async fn follow(mut url: Url, mut headers: HeaderMap) -> Result<Reply, Fault> {
+async fn follow(mut url: Url, mut headers: HeaderMap, body_by: Option<Instant>) -> Result<Reply, Fault> {
     for _ in 0..MAX_REQUESTS {
-        let reply = get(&url, headers.clone()).await.map_err(|fault| about(&url, fault))?;
+        let reply = get(&url, headers.clone(), body_by).await.map_err(|fault| about(&url, fault))?;
         let location = reply.headers.get(LOCATION).filter(|_| matches!(reply.status.as_u16(), 301..=303 | 307 | 308));
         let Some(location) = location.map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned()) else {
             return Ok(reply);
@@ -92,7 +103,7 @@ async fn follow(mut url: Url, mut headers: HeaderMap) -> Result<Reply, Fault> {
     Err(about(&url, Fault::Container(format!("stopped after {MAX_REQUESTS} redirects"))))
 }
 
-async fn get(url: &Url, mut headers: HeaderMap) -> Result<Reply, Fault> {
+async fn get(url: &Url, mut headers: HeaderMap, body_by: Option<Instant>) -> Result<Reply, Fault> {
     let stream = url.endpoint.connect().await?;
     let (is_h2, stream): (_, Box<dyn Duplex>) = if url.secure {
         let stream =
@@ -111,7 +122,11 @@ async fn get(url: &Url, mut headers: HeaderMap) -> Result<Reply, Fault> {
     .body(Full::default())
     .map_err(|error| Fault::Container(error.to_string()))?;
     request.headers_mut().extend(headers);
-    if is_h2 { exchange::http2(stream, request).await } else { exchange::http1(stream, request).await }
+    if is_h2 {
+        exchange::http2(stream, request, body_by).await
+    } else {
+        exchange::http1(stream, request, body_by).await
+    }
 }
 
 fn about(url: &Url, fault: Fault) -> Fault {

@@ -16,7 +16,7 @@ use std::{
 };
 
 use ferrolet_backend::{
-    ContainerId, ContainerRuntime, OrEmpty, ProbeKind,
+    ContainerId, ContainerRuntime, Error, OrEmpty, ProbeKind,
     api::{Container, LifecycleHandler, Probe},
 };
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -136,20 +136,19 @@ pub fn address(target: &Target<'_>, probe: &Probe) -> Option<SocketAddr> {
     Some(SocketAddr::new(endpoint.host.parse().ok()?, endpoint.port))
 }
 
-/// Runs a `postStart` or `preStop` hook, with no time limit. The error is the cause, and may quote the hook's output.
-pub async fn hook(target: &Target<'_>, handler: &LifecycleHandler) -> Result<(), String> {
-    let run = async {
-        match handler {
-            LifecycleHandler { exec: Some(action), .. } => exec::hook(target, action.command.or_empty()).await,
-            LifecycleHandler { http_get: Some(action), .. } => {
-                Box::pin(http_get::hook(target.endpoint(action.host.as_deref(), &action.port)?, action)).await
-            }
-            LifecycleHandler { sleep: Some(action), .. } => {
-                tokio::time::sleep(Duration::from_secs(action.seconds.max(0).unsigned_abs())).await;
-                Ok(())
-            }
-            _ => Err(Fault::Container("invalid handler: a hook must be exec, httpGet or sleep".into())),
+/// Runs a `postStart` or `preStop` hook, with no time limit. The error may quote the hook's output, and is
+/// [`Error::Unavailable`] if the runtime gave no answer, which is no failure of the hook.
+pub async fn hook(target: &Target<'_>, handler: &LifecycleHandler) -> Result<(), Error> {
+    match handler {
+        LifecycleHandler { exec: Some(action), .. } => exec::hook(target, action.command.or_empty()).await,
+        LifecycleHandler { http_get: Some(action), .. } => {
+            let get = async { http_get::hook(target.endpoint(action.host.as_deref(), &action.port)?, action).await };
+            Box::pin(get).await.map_err(|(Fault::Container(message) | Fault::Node(message))| Error::failed(message))
         }
-    };
-    run.await.map_err(|(Fault::Container(message) | Fault::Node(message))| message)
+        LifecycleHandler { sleep: Some(action), .. } => {
+            tokio::time::sleep(Duration::from_secs(action.seconds.max(0).unsigned_abs())).await;
+            Ok(())
+        }
+        _ => Err(Error::failed("invalid handler: a hook must be exec, httpGet or sleep")),
+    }
 }

@@ -15,7 +15,12 @@ use hyper_util::{
     server::conn::auto,
 };
 use serde_json::{Value, from_value, json};
-use tokio::{net::TcpListener, sync::mpsc, time::Instant};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpListener,
+    sync::mpsc,
+    time::Instant,
+};
 use tokio_rustls::TlsAcceptor;
 
 /// Takes a command's first word for its exit code, and prints the rest.
@@ -103,7 +108,7 @@ impl Fixture {
     }
 
     async fn hook(&self, handler: Value) -> Result<(), String> {
-        ferrolet_probe::hook(&self.target(), &from_value(handler).unwrap()).await
+        ferrolet_probe::hook(&self.target(), &from_value(handler).unwrap()).await.map_err(|error| error.to_string())
     }
 }
 
@@ -168,6 +173,36 @@ async fn http_statuses_and_redirects() {
 }
 
 #[tokio::test]
+async fn a_body_that_breaks_off_or_stalls_is_no_verdict_and_fails_no_hook() {
+    let fixture = Fixture::serving(None).await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let action = json!({"httpGet": {"port": listener.local_addr().unwrap().port()}});
+    let begin_reply = async || {
+        let (mut stream, mut request) = (listener.accept().await.unwrap().0, Vec::new());
+        while !request.ends_with(b"\r\n\r\n") {
+            request.push(stream.read_u8().await.unwrap());
+        }
+        stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nok").await.unwrap();
+        stream
+    };
+    let break_off = async || drop(begin_reply().await);
+    assert_eq!(tokio::join!(fixture.hook(action.clone()), break_off()).0, Ok(()));
+    assert!(matches!(tokio::join!(fixture.probe(action.clone()), break_off()).0, Outcome::Error(_)));
+
+    let mut hasty = action;
+    hasty["timeoutSeconds"] = json!(3);
+    let (outcome, _open) = tokio::join!(fixture.probe(hasty), begin_reply());
+    assert!(matches!(&outcome, Outcome::Error(cause) if cause.contains("while reading body")), "{outcome:?}");
+}
+
+#[tokio::test]
+async fn too_many_headers_are_refused() {
+    let headers = Vec::from_iter((0..24_576).map(|index| json!({"name": format!("h{index}"), "value": ""})));
+    let probe = json!({"httpGet": {"port": "web", "path": "/200", "httpHeaders": headers}});
+    assert_eq!(Fixture::serving(None).await.probe(probe).await, failed("more than 1000 headers"));
+}
+
+#[tokio::test]
 async fn http_headers_have_defaults_that_the_pod_can_change() {
     let mut fixture = Fixture::serving(None).await;
     let own = [("host", "shop"), ("Accept", ""), ("User-Agent", "mine"), ("X-A", "1"), ("X-A", "2")];
@@ -215,7 +250,7 @@ async fn grpc_passes_only_when_serving() {
     for (service, expected) in [
         ("", Outcome::Passed),
         ("sick", failed("service unhealthy (responded with \"NOT_SERVING\")")),
-        ("5", failed("error: health rpc probe failed: rpc error: code = 5 desc = a b")),
+        ("5", failed("error: health rpc probe failed: rpc error: code = NotFound desc = a b")),
         ("12", failed("error: this server does not implement the grpc health protocol (grpc.health.v1.Health): a b")),
     ] {
         assert_eq!(fixture.probe(json!({"grpc": {"port": fixture.port, "service": service}})).await, expected);

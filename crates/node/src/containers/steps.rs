@@ -83,7 +83,7 @@ impl RunSite {
         let pod = self.site.pod();
         let Some(target) = self.target(&pod) else { return Ok(()) };
         let Some(handler) = choose(target.container) else { return Ok(()) };
-        ferrolet_probe::hook(&target, handler).await.map_err(Error::failed)
+        ferrolet_probe::hook(&target, handler).await
     }
 }
 

@@ -147,3 +147,11 @@ async fn one_hung_pod_holds_up_nothing_else() {
         assert_eq!(condition(&rig.api.get(NODE).unwrap(), "Ready")["status"], "True", "{op:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_during_a_hook_kills_nothing() {
+    let rig = Rig::new(steady);
+    rig.spoil("web", Op::Run, 2, Fault::LoseReply);
+    rig.run("web", app(json!({"lifecycle": {"postStart": exec("hello")}}), json!({}))).await;
+    assert_eq!(rig.times("web", "started").len(), 1, "{:?}", rig.story());
+}
