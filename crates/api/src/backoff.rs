@@ -20,9 +20,14 @@ impl Backoff {
 
     /// How long to wait after `error`: longer than the last time, and at least what the server asked for.
     pub fn after(&mut self, error: &Error) -> Duration {
+        self.wait().max(error.retry_after().unwrap_or_default())
+    }
+
+    /// How long to wait after a failure that is not the server's.
+    pub fn wait(&mut self) -> Duration {
         let wait = self.next.mul_f64(1.0 - fastrand::f64() / 2.0);
         self.next = self.limit.min(self.next * 2);
-        wait.max(error.retry_after().unwrap_or_default())
+        wait
     }
 
     /// Starts again from the shortest wait.

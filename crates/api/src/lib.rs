@@ -28,6 +28,7 @@ mod watch;
 pub use self::{
     backoff::Backoff,
     client::{Client, ClientOptions},
+    connect::{read_kubeconfig, transport_for},
     error::Error,
     events::{Recorder, RecorderOptions, Subject},
     limit::Limiter,

@@ -6,13 +6,14 @@ use std::{
     collections::BTreeMap,
     io,
     net::{IpAddr, Ipv4Addr},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::ExitCode,
     time::Duration,
 };
 
 use clap::Parser;
 use ferrolet_backend::{Feature, api::Taint, error_chain};
+use ferrolet_certificates::{ClientSettings, Renewal, renew_serving, serving_file};
 use ferrolet_formats::{GoDuration, names};
 use ferrolet_server::ServerError;
 
@@ -44,6 +45,18 @@ pub struct VirtualNode {
     /// The credentials. By default those of $KUBECONFIG, ~/.kube/config or the pod's service account.
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
+    /// Credentials for requesting a client certificate, used when --kubeconfig has no working one. That file is then written.
+    #[arg(long, value_name = "FILE")]
+    pub bootstrap_kubeconfig: Option<PathBuf>,
+    /// Request a new client certificate as each nears its end.
+    #[arg(long)]
+    pub rotate_certificates: bool,
+    /// Request the serving certificate from the cluster, and renew it. Each request needs approval.
+    #[arg(long)]
+    pub rotate_server_certificates: bool,
+    /// Where requested certificates are kept. Each node needs its own.
+    #[arg(long, value_name = "DIR")]
+    pub cert_dir: Option<PathBuf>,
     /// Where to serve logs, exec and stats.
     #[arg(long, value_name = "IP", default_value = "0.0.0.0")]
     pub address: IpAddr,
@@ -104,6 +117,9 @@ pub enum StartError {
     /// There are no usable credentials.
     #[error("cannot make a client for the API server (see --kubeconfig)")]
     Client(#[source] ferrolet_api::Error),
+    /// The client certificate or its store cannot be used.
+    #[error("cannot set up the client certificate")]
+    Certificate(#[from] ferrolet_certificates::Error),
     /// The port or a certificate cannot be used.
     #[error(transparent)]
     Server(#[from] ServerError),
@@ -119,6 +135,10 @@ impl VirtualNode {
         Self {
             nodename: nodename.into(),
             kubeconfig: None,
+            bootstrap_kubeconfig: None,
+            rotate_certificates: false,
+            rotate_server_certificates: false,
+            cert_dir: None,
             address: Ipv4Addr::UNSPECIFIED.into(),
             port: 10250,
             node_ip: Vec::new(),
@@ -163,6 +183,13 @@ impl VirtualNode {
     /// Reads the credentials, opens the port, and logs what will not work. `provider` is the value of the Node's taint.
     pub async fn build(&self, provider: &str, backend: Backend) -> Result<Node, StartError> {
         let options = ClientOptions { qps: self.kube_api_qps, burst: self.kube_api_burst, ..ClientOptions::default() };
+        if let Some(credentials) = self.requested_credentials() {
+            self.check(provider).map_err(StartError::Invalid)?;
+            let (client, renewal) = ferrolet_certificates::connect(credentials, options).await?;
+            let node = self.build_with(client, provider, backend).await?;
+            renew_while_it_lives(&node, renewal);
+            return Ok(node);
+        }
         let client = match &self.kubeconfig {
             Some(file) => Client::from_kubeconfig(file, options).await,
             None => Client::infer(options).await,
@@ -180,8 +207,29 @@ impl VirtualNode {
         let settings = self.node_settings(provider);
         let taints = settings.heartbeat.taints.clone();
         let node = Node::new(backend, Some(client.clone()), Some(server), settings);
+        if let Some(directory) = self.serving_store() {
+            renew_while_it_lives(&node, renew_serving(client.clone(), self.nodename.clone(), directory));
+        }
         tokio::spawn(identity::complete(client, node.control().node().view(), self.labels(), taints));
         Ok(node)
+    }
+
+    fn requests_client_certificate(&self) -> bool {
+        self.rotate_certificates || self.bootstrap_kubeconfig.is_some()
+    }
+
+    fn requested_credentials(&self) -> Option<ClientSettings> {
+        Some(ClientSettings {
+            node_name: self.nodename.clone(),
+            kubeconfig: self.kubeconfig.clone().filter(|_| self.requests_client_certificate())?,
+            bootstrap_kubeconfig: self.bootstrap_kubeconfig.clone(),
+            rotate: self.rotate_certificates,
+            directory: self.cert_dir.clone()?,
+        })
+    }
+
+    fn serving_store(&self) -> Option<&Path> {
+        self.cert_dir.as_deref().filter(|_| self.rotate_server_certificates)
     }
 
     fn check(&self, provider: &str) -> Result<(), String> {
@@ -196,6 +244,14 @@ impl VirtualNode {
             _ => self.node_ip.len() < 2,
         };
         let faults = [
+            (
+                self.requests_client_certificate() && self.requested_credentials().is_none(),
+                "--bootstrap-kubeconfig and --rotate-certificates need --kubeconfig and --cert-dir",
+            ),
+            (
+                self.rotate_server_certificates && (self.cert_dir.is_none() || self.tls_cert_file.is_some()),
+                "--rotate-server-certificates needs --cert-dir, and does not go with --tls-cert-file",
+            ),
             (
                 self.tls_cert_file.is_some() != self.tls_private_key_file.is_some(),
                 "--tls-cert-file and --tls-private-key-file go together",
@@ -280,12 +336,25 @@ impl VirtualNode {
             address: (self.address, self.port).into(),
             certificate: match self.tls_cert_file.clone().zip(self.tls_private_key_file.clone()) {
                 Some((certificate, key)) => ServingCertificate::Files { certificate, key },
-                None => ServingCertificate::SelfSigned { host_name: self.nodename.clone(), directory: None },
+                None => match self.serving_store() {
+                    Some(directory) => ServingCertificate::Awaited(serving_file(directory)),
+                    None => ServingCertificate::SelfSigned { host_name: self.nodename.clone(), directory: None },
+                },
             },
             client_ca_file: self.client_ca_file.clone(),
             ..ServerSettings::default()
         }
     }
+}
+
+fn renew_while_it_lives(node: &Node, renewal: Renewal) {
+    let mut views = node.control().node().view();
+    tokio::spawn(async move {
+        tokio::select! {
+            () = renewal => {}
+            _ = async { views.wait_for(|_| false).await.is_ok() } => {}
+        }
+    });
 }
 
 fn parse_duration(text: &str) -> Result<Duration, ferrolet_formats::DurationError> {
@@ -311,6 +380,8 @@ mod tests {
     fn bad_flags_are_named() {
         for (flags, part) in [
             ("--tls-cert-file=a", "go together"),
+            ("--rotate-certificates --kubeconfig=a", "--cert-dir"),
+            ("--rotate-server-certificates", "--cert-dir"),
             ("--node-ip=10.0.0.1,10.0.0.2", "--node-ip"),
             ("--node-ip=0.0.0.0", "--node-ip"),
             ("--ping-interval=0s", "above 0"),

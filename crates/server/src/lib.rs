@@ -51,6 +51,18 @@ impl Server {
         Ok(Self { settings, secure, healthz, read_only, tls, client_ca })
     }
 
+    /// Finds what is wrong with the TLS settings and the files that they name. It takes no port and writes nothing.
+    pub async fn check(mut settings: ServerSettings) -> Result<(), ServerError> {
+        if let ServingCertificate::SelfSigned { directory, .. } = &mut settings.certificate {
+            *directory = None;
+        }
+        tls::server_config(&settings).await?;
+        match &settings.client_ca_file {
+            Some(path) => tls::client_ca(path).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
     /// The HTTPS port.
     pub fn port(&self) -> u16 {
         self.secure.port()

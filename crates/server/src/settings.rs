@@ -79,6 +79,8 @@ pub enum ServingCertificate {
         /// The private key, in PKCS #1, PKCS #8 or SEC 1 form.
         key: PathBuf,
     },
+    /// One PEM file with the chain and the key, which may not exist yet. Handshakes fail until it does.
+    Awaited(PathBuf),
     /// Made by the server.
     SelfSigned {
         /// The name or address that it is for.

@@ -1,5 +1,7 @@
 //! etcd, the API server, the controller manager and the scheduler, set up as kubeadm would where it matters to a node.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use rcgen::KeyPair;
 
@@ -63,6 +65,11 @@ pub(crate) fn start_controllers(cluster: &Cluster) -> Result<()> {
 }
 
 impl Cluster {
+    /// Restarts the controller manager so that the certificates it signs last for `life`.
+    pub fn sign_certificates_for(&self, life: Duration) -> Result<()> {
+        self.service("controller-manager").relaunch_with(&format!("--cluster-signing-duration={}s", life.as_secs()))
+    }
+
     /// Waits until the API server says that it is ready.
     pub fn wait_for_api_server(&self) -> Result<()> {
         let client = self.https(API_PORT)?;

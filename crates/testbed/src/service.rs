@@ -10,6 +10,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result, bail};
 use rustix::process::Signal;
 
+use crate::guest::Unit;
 use crate::process::Process;
 use crate::sandbox::Sandbox;
 use crate::wait::eventually;
@@ -40,6 +41,8 @@ pub struct Service<'a> {
     pub(crate) name: &'a str,
     pub(crate) services: &'a Services,
     pub(crate) sandbox: &'a Sandbox,
+    /// Set if a guest's systemd runs it, in our place.
+    pub(crate) unit: Option<Unit<'a>>,
 }
 
 impl Service<'_> {
@@ -50,8 +53,17 @@ impl Service<'_> {
         self.start()
     }
 
+    /// Stops it, and starts it with one more flag from now on.
+    pub fn relaunch_with(&self, flag: &str) -> Result<()> {
+        let command = self.entries().get(self.name).map(|entry| entry.command.clone()).unwrap_or_default();
+        self.launch(command.into_iter().chain([flag.into()]))
+    }
+
     /// Starts it again with its last command, unless it runs.
     pub fn start(&self) -> Result<()> {
+        if let Some(unit) = &self.unit {
+            return unit.start();
+        }
         if self.is_running()? {
             return Ok(());
         }
@@ -106,6 +118,9 @@ impl Service<'_> {
 
     /// Whether its process exists, frozen or not.
     pub fn is_running(&self) -> Result<bool> {
+        if let Some(unit) = &self.unit {
+            return unit.is_running();
+        }
         Ok(self.with_process(Process::status)? == Some(None))
     }
 
@@ -116,6 +131,9 @@ impl Service<'_> {
 
     /// What it has printed since it was last started.
     pub fn log(&self) -> String {
+        if let Some(unit) = &self.unit {
+            return unit.log();
+        }
         let start = self.entries().get(self.name).map_or(0, |entry| entry.log_start);
         let log = fs::read(self.log_path()).unwrap_or_default();
         String::from_utf8_lossy(log.get(start..).unwrap_or_default()).into_owned()
@@ -132,6 +150,9 @@ impl Service<'_> {
     }
 
     fn signal(&self, signal: Signal) -> Result<()> {
+        if let Some(unit) = &self.unit {
+            return unit.signal(signal);
+        }
         self.with_process(|process| process.signal(signal)).map(drop)
     }
 

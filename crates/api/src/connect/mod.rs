@@ -13,7 +13,7 @@ use http_body_util::Full;
 use kube::{
     Config,
     client::ConfigExt,
-    config::{KubeConfigOptions, Kubeconfig},
+    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 use tower::{BoxError, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 
@@ -26,24 +26,46 @@ impl Client {
     /// A client for the current context of the kubeconfig at `path`. Nothing is dialled until the first call.
     pub async fn from_kubeconfig(path: impl AsRef<Path>, options: ClientOptions) -> Result<Self, Error> {
         let path = path.as_ref();
-        let client = async {
-            let file = Kubeconfig::read_from(path)?;
-            connect(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?, options).await
-        };
-        client.await.map_err(|error| Error::Config(format!("kubeconfig {}: {}", path.display(), with_causes(&*error))))
+        let named = |error| Error::Config(format!("kubeconfig {}: {error}", path.display()));
+        Ok(Self::new(transport_for(read_kubeconfig(path)?).await.map_err(named)?, options))
     }
 
     /// A client from `$KUBECONFIG`, `~/.kube/config` or, inside a pod, its service account.
     pub async fn infer(options: ClientOptions) -> Result<Self, Error> {
-        let client = async { connect(Config::infer().await?, options).await };
-        client.await.map_err(|error| Error::Config(with_causes(&*error)))
+        let transport = async { connect(Config::infer().await?).await };
+        Ok(Self::new(transport.await.map_err(unusable)?, options))
     }
 }
 
-async fn connect(config: Config, options: ClientOptions) -> Result<Client, BoxError> {
+/// Reads a kubeconfig, and makes the paths in it absolute. It blocks.
+pub fn read_kubeconfig(path: &Path) -> Result<Kubeconfig, Error> {
+    Kubeconfig::read_from(path).map_err(|error| {
+        let cause = match error {
+            // The parser's own message quotes the lines around the fault, and those may hold a key or a token.
+            KubeconfigError::Parse(error) => match error.location() {
+                Some(place) => format!("line {} is malformed", place.line()),
+                None => "it is malformed".to_owned(),
+            },
+            KubeconfigError::ReadConfig(error, _) => error.to_string(),
+            error => with_causes(&error),
+        };
+        Error::Config(format!("kubeconfig {}: {cause}", path.display()))
+    })
+}
+
+/// Connections to the server of a kubeconfig's current context. Nothing is dialled until the first call.
+pub async fn transport_for(file: Kubeconfig) -> Result<Arc<dyn Transport>, Error> {
+    let transport = async { connect(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?).await };
+    transport.await.map_err(unusable)
+}
+
+async fn connect(config: Config) -> Result<Arc<dyn Transport>, BoxError> {
     // A credential plugin is a program, and may take its time.
-    let transport = tokio::task::spawn_blocking(move || Connections::new(config)).await??;
-    Ok(Client::new(Arc::new(transport), options))
+    Ok(Arc::new(tokio::task::spawn_blocking(move || Connections::new(config)).await??))
+}
+
+fn unusable(error: BoxError) -> Error {
+    Error::Config(with_causes(&*error))
 }
 
 struct Connections {

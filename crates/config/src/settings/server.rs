@@ -39,7 +39,9 @@ pub struct Server {
 pub struct Tls {
     /// The certificate file and its key file. Without them, a self-signed pair in `cert_dir`.
     pub certificate: Option<(PathBuf, PathBuf)>,
-    /// Where a self-signed certificate is kept.
+    /// Request the certificate from the cluster. As in the kubelet, this wins over `certificate`.
+    pub request_certificate: bool,
+    /// Where requested and self-signed certificates are kept.
     pub cert_dir: PathBuf,
     /// The oldest version to offer, by its name in Go, such as `VersionTLS13`.
     pub min_version: Option<String>,
@@ -78,6 +80,7 @@ impl Server {
             healthz: socket(values.take("healthzBindAddress")?, values.take("healthzPort")?),
             tls: Tls {
                 certificate: values.path_pair(["tlsCertFile", "tlsPrivateKeyFile"])?,
+                request_certificate: values.take("serverTLSBootstrap")?,
                 cert_dir: values.required_path("cert-dir")?,
                 min_version: values.take("tlsMinVersion")?,
                 cipher_suites: values.take("tlsCipherSuites")?,

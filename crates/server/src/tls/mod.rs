@@ -11,7 +11,7 @@ use rustls::{
     InconsistentKeys, ServerConfig,
     crypto::{CryptoProvider, ring::sign::any_supported_type},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-    server::NoServerSessionStorage,
+    server::{NoServerSessionStorage, ResolvesServerCertUsingSni},
     sign::{CertifiedKey, SingleCertAndKey},
 };
 
@@ -25,6 +25,7 @@ use crate::{ServerError, ServerSettings, ServingCertificate};
 pub(crate) async fn server_config(settings: &ServerSettings) -> Result<Reloaded<ServerConfig>, ServerError> {
     let builder = policy::builder(&settings.tls_min_version, &settings.tls_cipher_suites)?
         .with_client_cert_verifier(Arc::new(client_ca::AnyHolder::default()));
+    let refusing = builder.clone().with_cert_resolver(Arc::new(ResolvesServerCertUsingSni::new()));
     let configure = move |certificate: &File, key: &File| {
         let identity = SingleCertAndKey::from(identity(certificate, key)?);
         let mut config = builder.clone().with_cert_resolver(Arc::new(identity));
@@ -36,6 +37,9 @@ pub(crate) async fn server_config(settings: &ServerSettings) -> Result<Reloaded<
     };
     let paths = match &settings.certificate {
         ServingCertificate::Files { certificate, key } => [certificate.clone(), key.clone()],
+        ServingCertificate::Awaited(path) => {
+            return Ok(Reloaded::awaited(refusing, path, Box::new(move |files| configure(&files[0], &files[0]))));
+        }
         ServingCertificate::SelfSigned { host_name, directory: Some(directory) } => {
             let (host_name, kept_in) = (host_name.clone(), directory.clone());
             blocking(directory, move || self_signed::keep(&host_name, &kept_in)).await?

@@ -50,7 +50,8 @@ pub(crate) struct Reloaded<T> {
 struct Source<T> {
     files: Vec<File>,
     parse: Parse<T>,
-    looked: Instant,
+    /// None until the files have been good once.
+    looked: Option<Instant>,
     /// The last problem that was logged.
     problem: Option<String>,
 }
@@ -64,16 +65,24 @@ impl<T: Send + Sync + 'static> Reloaded<T> {
         let first = paths.first().cloned().unwrap_or_default();
         let files: Vec<_> = blocking(&first, move || paths.iter().map(|path| File::read(path)).collect()).await?;
         let loaded = Self::fixed(parse(&files)?);
-        let source = Source { files, parse, looked: Instant::now(), problem: None };
+        let source = Source { files, parse, looked: Some(Instant::now()), problem: None };
         Ok(Self { source: Some(Arc::new(source.into())), ..loaded })
+    }
+
+    /// Stands for `meanwhile` until there is a good file at `path`.
+    pub(super) fn awaited(meanwhile: T, path: &Path, parse: Parse<T>) -> Self {
+        let files = vec![File { path: path.into(), content: Vec::new() }];
+        let source = Source { files, parse, looked: None, problem: None };
+        Self { source: Some(Arc::new(source.into())), ..Self::fixed(meanwhile) }
     }
 
     /// The value of the last files that were good.
     pub async fn current(&self) -> Arc<T> {
-        if let Some(Ok(mut source)) = self.source.clone().map(tokio::sync::Mutex::try_lock_owned)
-            && source.looked.elapsed() >= FRESH_FOR
+        // Whoever comes during a look waits for it too, since there may be no old value to be served with.
+        if let Some(source) = self.source.clone()
+            && let Ok(mut source) = timeout(PATIENCE, source.lock_owned()).await
+            && source.looked.is_none_or(|looked| looked.elapsed() >= FRESH_FOR)
         {
-            source.looked = Instant::now();
             let value = self.value.clone();
             // A look that is late still takes effect.
             let _ = timeout(PATIENCE, tokio::task::spawn_blocking(move || source.refresh(&value))).await;
@@ -86,7 +95,13 @@ impl<T> Source<T> {
     fn refresh(&mut self, value: &Mutex<Arc<T>>) {
         let problem = self.reload(value).err().map(|error| error_chain(&error));
         if let Some(error) = problem.as_ref().filter(|_| problem != self.problem) {
-            tracing::warn!(error, "keeping the certificates that were loaded before");
+            match self.looked {
+                Some(_) => tracing::warn!(error, "keeping the certificates that were loaded before"),
+                None => tracing::warn!(error, "refusing connections until there is a serving certificate"),
+            }
+        }
+        if problem.is_none() || self.looked.is_some() {
+            self.looked = Some(Instant::now());
         }
         self.problem = problem;
     }
