@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use ferrolet_backend::{Error, Image, ImageUser, RegistryCredentials, Result, SandboxSpec};
 use ferrolet_storage::blocking;
+use tokio::time::Instant;
 
 use crate::{
     CallError, CriRuntime,
@@ -16,6 +17,7 @@ const PULL_REASONS: [&str; 2] = ["RegistryUnavailable", "SignatureValidationFail
 impl CriRuntime {
     pub(crate) async fn find_image(&self, sandbox: &SandboxSpec, name: &str) -> Result<Option<Image>> {
         let found = self.client.call(ImageStatusRequest { image: Some(image_spec(sandbox, name)) }).await?.image;
+        self.images_asked_for.lock().extend(found.iter().map(|image| (image.id.clone(), Instant::now())));
         Ok(found.map(|image| Image {
             id: image.id,
             size: image.size,

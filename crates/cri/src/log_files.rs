@@ -1,6 +1,7 @@
 //! Where the runtime writes logs, and the links by which collectors find them. Methods that return a result block.
 
 use std::{
+    collections::{BTreeSet, HashSet},
     fs,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
@@ -10,11 +11,19 @@ use ferrolet_backend::PodRef;
 use ferrolet_storage::{During, Result, element, if_present, list_dir, remove_tree};
 
 const LONGEST_LINK_STEM: usize = 251;
+/// The core keeps this many runs of a container.
+const RUNS_KEPT: usize = 2;
 
 #[derive(Debug)]
 pub struct LogFiles {
     pub pods: PathBuf,
     pub links: PathBuf,
+}
+
+/// A file that is garbage unless the runtime still has the run that writes `log`.
+pub struct Suspect {
+    file: PathBuf,
+    log: PathBuf,
 }
 
 /// A run's log, from its pod's directory.
@@ -40,7 +49,7 @@ impl LogFiles {
     /// One more than the highest attempt that left a log.
     pub fn next_attempt(&self, pod: &PodRef, container: &str) -> Result<u32> {
         let names = list_dir(&self.directory(pod)?.join(element(container)?))?;
-        let attempts = names.iter().filter_map(|name| name.split_once(".log")?.0.parse::<u32>().ok());
+        let attempts = names.iter().filter_map(|name| attempt_of(name));
         Ok(attempts.max().map_or(0, |highest| highest.saturating_add(1)))
     }
 
@@ -88,10 +97,41 @@ impl LogFiles {
         Ok(())
     }
 
+    /// The links that lead nowhere, and the logs of runs before each container's last two.
+    pub fn suspects(&self) -> Result<Vec<Suspect>> {
+        let links = list_dir(&self.links)?.into_iter().map(|name| self.links.join(name));
+        let dangling = links.filter(|link| link.extension().is_some_and(|it| it == "log") && !link.exists());
+        let mut suspects: Vec<_> =
+            dangling.filter_map(|file| Some(Suspect { log: fs::read_link(&file).ok()?, file })).collect();
+        for pod in self.pods()? {
+            let pod = self.directory(&pod)?;
+            for directory in list_dir(&pod)?.iter().map(|container| pod.join(container)).filter(|path| path.is_dir()) {
+                let names = list_dir(&directory)?;
+                let attempts: BTreeSet<_> = names.iter().filter_map(|name| attempt_of(name)).collect();
+                for attempt in attempts.into_iter().rev().skip(RUNS_KEPT) {
+                    let log = directory.join(format!("{attempt}.log"));
+                    let files = names.iter().filter(|name| attempt_of(name) == Some(attempt));
+                    suspects.extend(files.map(|name| Suspect { file: directory.join(name), log: log.clone() }));
+                }
+            }
+        }
+        Ok(suspects)
+    }
+
+    /// Removes the suspects whose logs are not among those `held` by the runtime.
+    pub fn remove_lost(suspects: &[Suspect], held: &HashSet<PathBuf>) -> Result<()> {
+        suspects.iter().filter(|suspect| !held.contains(&suspect.log)).try_for_each(|lost| remove_file(&lost.file))
+    }
+
     fn link_path(&self, pod: &PodRef, container: &str, id: &str) -> Result<PathBuf> {
         let stem = format!("{}_{}_{container}-{id}", pod.name, pod.namespace);
         Ok(self.links.join(element(&format!("{}.log", &stem[..stem.floor_char_boundary(LONGEST_LINK_STEM)]))?))
     }
+}
+
+/// The attempt in the name of a log or of one of its rotations.
+fn attempt_of(name: &str) -> Option<u32> {
+    name.split_once(".log")?.0.parse().ok()
 }
 
 /// Removes a file that may be gone already.

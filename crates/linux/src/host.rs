@@ -5,30 +5,26 @@ use std::{
     io::Write,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use ferrolet_backend::{
-    ApiQuantity, ContainerSpec, NodeDescription, PodExt, Pressure,
+    ApiQuantity, ContainerSpec, NodeDescription, PodExt,
     api::{NodeSystemInfo, Pod},
 };
 use ferrolet_formats::Quantity;
 use ferrolet_rules::resources::Amounts;
 use ferrolet_storage::{During, FileError, PodDirs, Result, make_dirs};
-use parking_lot::Mutex;
-use tokio::time::Instant;
 
 use crate::{
     admission::HostAdmission,
     cgroups::{CgroupDriver, CgroupMount, PodCgroups},
     files,
     machine::{self, Disk, Size},
-    pressure::{PressureGauge, Readings, Threshold},
     spec::{self, Dns, DnsSettings, HostName, Namespaces, ResourcePolicy, ResourceSettings, Scope, SecurityPolicy},
     user_namespace::{IdMappings, UserNamespaces},
 };
 
-/// The kubelet's settings that concern the machine. The default is the kubelet's, but has no thresholds.
+/// The kubelet's settings that concern the machine. The default is the kubelet's.
 #[derive(Debug, Clone, PartialEq)]
 pub struct HostSettings {
     /// `--root-dir`.
@@ -59,10 +55,6 @@ pub struct HostSettings {
     pub allowed_unsafe_sysctls: Vec<String>,
     /// `userNamespaces.idsPerPod`.
     pub ids_per_pod: u32,
-    /// `evictionHard` and `evictionSoft`.
-    pub thresholds: Vec<Threshold>,
-    /// `evictionPressureTransitionPeriod`.
-    pub pressure_transition: Duration,
 }
 
 impl Default for HostSettings {
@@ -82,8 +74,6 @@ impl Default for HostSettings {
             seccomp_default: false,
             allowed_unsafe_sysctls: Vec::new(),
             ids_per_pod: 65536,
-            thresholds: Vec::new(),
-            pressure_transition: Duration::from_secs(300),
         }
     }
 }
@@ -103,7 +93,6 @@ pub struct Host {
     system: NodeSystemInfo,
     pods: PodDirs,
     user_namespaces: UserNamespaces,
-    gauge: Mutex<PressureGauge>,
 }
 
 /// How pods are held to their resources, once the cgroup driver is known.
@@ -133,7 +122,6 @@ impl Host {
             },
             cgroups: CgroupMount::open(&settings.cgroup_mount)?,
             user_namespaces: UserNamespaces::new(pods.clone(), &subuid, settings.ids_per_pod),
-            gauge: Mutex::new(PressureGauge::new(&settings.thresholds, settings.pressure_transition)),
             settings,
             size,
             system,
@@ -162,12 +150,6 @@ impl Host {
             capacity.insert("ephemeral-storage".into(), ApiQuantity(bytes.to_string()));
         }
         Ok(NodeDescription { capacity, system: self.system.clone(), ..NodeDescription::default() })
-    }
-
-    /// What the machine is short of. `images` is where the runtime keeps them.
-    pub fn pressure(&self, images: &Path, now: Instant) -> Result<Pressure> {
-        let readings = Readings::take(&self.size, &self.cgroups, &self.settings.root_dir, images)?;
-        Ok(self.gauge.lock().update(&readings, now))
     }
 
     /// Sets up the cgroup tree.

@@ -7,8 +7,13 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 /// Hands a descriptor to the runtime, which can then wait for it to become readable.
 pub fn register(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    register_for(descriptor, Interest::READABLE)
+}
+
+/// As [`register`], for another kind of readiness.
+pub fn register_for(descriptor: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` is open, and stays the same until it is dropped.
-    Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
 }
 
 /// Each address of each network interface, with the interface's name.

@@ -21,8 +21,6 @@ pub struct Cgroups {
     pub root: String,
     /// Make a cgroup for each QoS class and pod.
     pub per_qos: bool,
-    /// The agent's own cgroup.
-    pub agent_cgroup: Option<String>,
     /// The runtime's cgroup.
     pub runtime_cgroup: Option<String>,
     /// The cgroup of the host's other processes.
@@ -100,7 +98,6 @@ impl Cgroups {
             driver: values.take("cgroupDriver")?,
             root: root.unwrap_or_else(|| "/".to_owned()),
             per_qos,
-            agent_cgroup: values.take("kubeletCgroups")?,
             runtime_cgroup: values.take("runtime-cgroups")?,
             system_cgroup,
             system_reserved: Reservation::take(

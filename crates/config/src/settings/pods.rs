@@ -81,7 +81,7 @@ pub struct Pulls {
     pub credential_providers: Option<(PathBuf, PathBuf)>,
 }
 
-/// When images and dead containers are removed.
+/// When images are removed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Garbage {
     /// The disk usage at which unused images are removed; 100 for never.
@@ -92,12 +92,6 @@ pub struct Garbage {
     pub image_min_age: Duration,
     /// How long an unused image is kept; `None` for no limit.
     pub image_max_age: Option<Duration>,
-    /// How long a dead container is spared.
-    pub container_min_age: Duration,
-    /// Dead instances kept of each container; `None` for all.
-    pub max_dead_per_container: Option<u32>,
-    /// Dead containers kept on the node; `None` for all.
-    pub max_dead_containers: Option<u32>,
 }
 
 /// Containers' log files.
@@ -219,9 +213,6 @@ impl Garbage {
             image_low_percent: values.take("imageGCLowThresholdPercent")?,
             image_min_age: values.duration("imageMinimumGCAge")?,
             image_max_age: Some(values.duration("imageMaximumGCAge")?).filter(|age| !age.is_zero()),
-            container_min_age: values.duration("minimum-container-ttl-duration")?,
-            max_dead_per_container: values.limit("maximum-dead-containers-per-container")?,
-            max_dead_containers: values.limit("maximum-dead-containers")?,
         };
         let (low, high) = (garbage.image_low_percent, garbage.image_high_percent);
         if low >= high {

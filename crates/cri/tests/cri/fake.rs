@@ -84,6 +84,7 @@ impl Node {
                 state,
                 labels,
                 pod_sandbox_id: "box".into(),
+                ..Container::default()
             };
             Ok(ListContainersResponse { containers: container.lock().clone().map(listed).into_iter().collect() })
         });

@@ -3,6 +3,7 @@
 
 mod compatibility;
 mod fake;
+mod garbage;
 mod health;
 mod observing;
 mod starting;

@@ -9,7 +9,6 @@ use ferrolet_formats::Quantity;
 use ferrolet_linux::{
     HostSettings, cgroups,
     machine::Size,
-    pressure::{self, Minimum, Threshold},
     spec::{DnsSettings, ResourceSettings},
 };
 use ferrolet_node::{
@@ -166,8 +165,8 @@ pub fn runtime(settings: &Settings) -> CriSettings {
 fn host(settings: &Settings) -> HostSettings {
     let (groups, pods) = (&settings.cgroups, &settings.pods);
     let mut reserved = Amounts::new();
-    for (name, amount) in reservations(settings).filter(|_| groups.enforce_pods) {
-        *reserved.entry(name.clone()).or_default() += if name == CPU { amount.milli() } else { amount.value() };
+    for (name, quantity) in reservations(settings).filter(|_| groups.enforce_pods) {
+        *reserved.entry(name.clone()).or_default() += amount(name, quantity);
     }
     HostSettings {
         root_dir: settings.root_dir.clone(),
@@ -196,27 +195,11 @@ fn host(settings: &Settings) -> HostSettings {
         seccomp_default: pods.seccomp_default,
         allowed_unsafe_sysctls: pods.allowed_unsafe_sysctls.clone(),
         ids_per_pod: pods.user_namespace_ids,
-        thresholds: settings.eviction.thresholds.iter().filter_map(threshold).collect(),
-        pressure_transition: settings.eviction.pressure_transition_period,
         ..HostSettings::default()
     }
 }
 
-fn threshold(threshold: &ferrolet_config::Threshold) -> Option<Threshold> {
-    let signal = match threshold.signal {
-        Signal::MemoryAvailable => pressure::Signal::Memory,
-        Signal::NodeFsAvailable => pressure::Signal::NodeBytes,
-        Signal::NodeFsInodesFree => pressure::Signal::NodeInodes,
-        Signal::ImageFsAvailable => pressure::Signal::ImageBytes,
-        Signal::ImageFsInodesFree => pressure::Signal::ImageInodes,
-        Signal::PidAvailable => pressure::Signal::Pids,
-        Signal::AllocatableMemoryAvailable | Signal::ContainerFsAvailable | Signal::ContainerFsInodesFree => {
-            return None;
-        }
-    };
-    let minimum = match threshold.level {
-        Level::Amount(amount) => Minimum::Amount(amount.value()),
-        Level::Share(share) => Minimum::Fraction(share.into()),
-    };
-    Some(Threshold { signal, minimum })
+/// A reservation in the unit of [`Amounts`].
+pub fn amount(resource: &str, quantity: &Quantity) -> i64 {
+    if resource == CPU { quantity.milli() } else { quantity.value() }
 }
