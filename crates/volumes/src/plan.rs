@@ -10,6 +10,9 @@ use ferrolet_storage::{Plugin, PodDir, VolumeDir};
 
 use crate::{host_path, medium::Medium};
 
+/// The older way to give a persistent volume's mount options, which still wins (`MountOptionFromSpec`).
+const OPTIONS_ANNOTATION: &str = "volume.beta.kubernetes.io/mount-options";
+
 pub(crate) struct Plan {
     /// The name on the disk, which for a claim is its persistent volume's.
     pub(crate) name: String,
@@ -69,7 +72,10 @@ impl Plan {
         let written = pod.volumes().iter().filter_map(|volume| volume.persistent_volume_claim.as_ref()).any(|other| {
             claim.is_some_and(|claim| claim.claim_name == other.claim_name) && other.read_only != Some(true)
         });
-        let options = options(spec.mount_options.as_deref().unwrap_or_default(), read_only && !written);
+        let annotated = claimed.metadata.annotations.as_ref().and_then(|all| all.get(OPTIONS_ANNOTATION));
+        let annotated: Option<Vec<_>> = annotated.map(|list| list.split_terminator(',').map(String::from).collect());
+        let declared = annotated.as_deref().or(spec.mount_options.as_deref()).unwrap_or_default();
+        let options = options(declared, read_only && !written);
 
         let source = if let Some(source) = &spec.local {
             Source::Local { dir: home.volume(Plugin::Local, &name)?, path: host_path::parse(&source.path)?, options }

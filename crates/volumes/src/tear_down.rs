@@ -3,9 +3,11 @@
 use std::{fs, path::Path};
 
 use ferrolet_backend::{Error, Result};
-use ferrolet_storage::{During, Plugin, PodDir, list_dir, remove_tree};
+use ferrolet_storage::{During, Plugin, PodDir, if_present, list_dir, remove_tree};
 
 use crate::mount::{is_mounted, unmount};
+
+const CSI_RECORD: &str = "vol_data.json";
 
 /// A volume that will not go does not keep the others, secrets among them. The first error is reported.
 pub(crate) fn tear_down(pod: &PodDir) -> Result<()> {
@@ -48,7 +50,15 @@ fn remove_volume(plugin: Option<Plugin>, path: &Path) -> Result<()> {
             let path = path.display();
             return Err(Error::failed(format!("{path} is still mounted, by a volume plugin that this agent lacks")));
         }
-        None => remove_tree(path)?,
+        // Files that are left there may be a persistent volume's only copy, so only empty directories go.
+        None => {
+            let mount = path.join("mount");
+            if_present(fs::remove_dir(&mount)).during("remove", &mount)?;
+            if list_dir(path)? == [CSI_RECORD] {
+                remove_tree(&path.join(CSI_RECORD))?;
+            }
+            fs::remove_dir(path).during("remove", path)?;
+        }
     }
     Ok(())
 }

@@ -270,6 +270,34 @@ async fn tear_down_touches_nothing_that_others_mounted() {
 }
 
 #[tokio::test]
+async fn tear_down_keeps_the_files_of_a_plugin_that_it_lacks() {
+    let Some(node) = node() else { return };
+    for place in ["kubernetes.io~csi/pv/mount", "kubernetes.io~iscsi/pv", "vendor~flex/pv"] {
+        let volume = node.scratch.join("root/pods/u/volumes").join(place);
+        fs::create_dir_all(&volume).unwrap();
+        fs::write(volume.join("precious"), "").unwrap();
+        let error = node.volumes.remove(&"u".into()).await.unwrap_err();
+        assert!(error.to_string().contains(place), "{error}");
+        fs::remove_file(volume.join("precious")).unwrap();
+        node.assert_removes_all().await;
+    }
+}
+
+#[tokio::test]
+async fn mount_options_in_the_annotation_win() {
+    let Some(node) = node() else { return };
+    let persistent = json!({
+        "metadata": {"name": "pv", "annotations": {"volume.beta.kubernetes.io/mount-options": "soft,vers=3"}},
+        "spec": {"nfs": {"server": "server", "path": "/"}, "mountOptions": ["hard"]},
+    });
+    let node = node.with_mount_program(r#"echo "$@" > calls"#);
+    let user = pod("u", json!({"persistentVolumeClaim": {"claimName": "claim"}}), json!({}));
+    node.set_up(&user, VolumeContent::Claimed(serde_json::from_value(persistent).unwrap()), "").await.unwrap();
+    let calls = fs::read_to_string(node.scratch.join("calls")).unwrap();
+    assert!(calls.starts_with("-t nfs -o soft,vers=3 -- "), "{calls}");
+}
+
+#[tokio::test]
 async fn nfs_goes_through_the_mount_program() {
     let Some(node) = node() else { return };
     node.data();
