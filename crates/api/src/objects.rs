@@ -112,7 +112,8 @@ impl<T: Kind> Follower<T> {
         }
     }
 
-    /// Returns once the object can no longer change. If it equals `earlier`, that copy is shared.
+    /// Returns once the object can no longer change. If it equals `earlier`, that copy is shared. In an outage that
+    /// copy stands in, so that a container can restart without the server.
     async fn follow(&self, mut earlier: Option<Arc<T>>) {
         let (namespace, name) = &self.key;
         let collection = path::core_collection(T::RESOURCE, Some(namespace));
@@ -131,7 +132,11 @@ impl<T: Kind> Follower<T> {
             });
             let settled = matches!(&news, Ok(Some(object)) if object.is_immutable());
             let share = |object: T| earlier.take().filter(|copy| **copy == object).unwrap_or_else(|| Arc::new(object));
-            self.publish(news.map_or_else(State::Failing, |object| State::Loaded(object.map(share))));
+            self.publish(match news.map(|object| object.map(share)) {
+                Ok(object) => State::Loaded(object),
+                Err(error) if error.is_transient() && earlier.is_some() => State::Loaded(earlier.clone()),
+                Err(error) => State::Failing(error),
+            });
             if settled {
                 return;
             }

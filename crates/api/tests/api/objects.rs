@@ -72,6 +72,24 @@ async fn an_immutable_object_is_not_watched_but_a_new_user_sees_its_successor() 
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_new_user_of_an_immutable_object_gets_the_held_copy_during_an_outage() {
+    let api = FakeApi::new();
+    api.put(SETTINGS, json!({"immutable": true, "data": {"key": "1"}}));
+    let objects = Objects::new(api.client());
+    let first = objects.config_map("ns", "settings");
+    assert_eq!(value(&first).await.unwrap(), "1");
+
+    api.set_faults(|_| Fault::Refuse(500));
+    api.delete(SETTINGS, None).unwrap();
+    let mut second = objects.config_map("ns", "settings");
+    second.changed().await;
+    assert_eq!(value(&second).await.unwrap(), "1");
+    api.clear_faults();
+    second.changed().await;
+    assert_eq!(value(&second).await, None);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_brief_refusal_is_hidden_and_a_lasting_one_is_not() {
     let api = FakeApi::new();
     api.put(&path::core("secrets", Some("ns"), "late"), json!({"data": {"key": "aGk="}}));
