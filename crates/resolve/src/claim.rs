@@ -8,6 +8,8 @@ use ferrolet_backend::{
 
 use crate::unsupported;
 
+const PROTECTION: &str = "kubernetes.io/pvc-protection";
+
 /// Nothing for a volume of another kind.
 pub(crate) fn name(pod: &Pod, volume: &Volume) -> Option<String> {
     let generated = volume.ephemeral.as_ref().map(|_| format!("{}-{}", pod.name(), volume.name));
@@ -49,7 +51,9 @@ fn is_owned_by(claim: &PersistentVolumeClaim, pod: &Pod) -> bool {
 }
 
 fn bound_volume(claim: &PersistentVolumeClaim) -> Result<&str, &'static str> {
-    if claim.metadata.deletion_timestamp.is_some() {
+    // A protected claim lasts until its pods have gone, and they must be able to restart meanwhile.
+    let is_protected = claim.metadata.finalizers.or_empty().iter().any(|name| name == PROTECTION);
+    if claim.metadata.deletion_timestamp.is_some() && !is_protected {
         return Err("PVC is being deleted");
     }
     let is_bound = claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Bound"));
@@ -72,4 +76,24 @@ fn unbuilt_kind(spec: &PersistentVolumeSpec) -> Option<String> {
         _ => "an in-tree storage driver",
     };
     Some(kind.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::object;
+
+    #[test]
+    fn a_deleted_claim_serves_while_it_is_protected() {
+        for (finalizer, expected) in [(PROTECTION, Ok("pv")), ("example.com/other", Err("PVC is being deleted"))] {
+            let claim = object(json!({
+                "metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z", "finalizers": [finalizer]},
+                "spec": {"volumeName": "pv"},
+                "status": {"phase": "Bound"},
+            }));
+            assert_eq!(bound_volume(&claim), expected);
+        }
+    }
 }
