@@ -89,7 +89,7 @@ impl Inputs<'_> {
     /// Nothing if the source or its key is missing and optional.
     fn value_from(&self, name: &str, from: &EnvVarSource) -> Result<Option<Vec<u8>>, String> {
         if let Some((source, key)) = keyed_source(from) {
-            let value = self.found.get(source)?.and_then(|object| object.variables().remove(key));
+            let value = self.found.get(source)?.and_then(|object| object.variable(key));
             if value.is_none() && !source.optional {
                 let namespace = self.pod.namespace();
                 return Err(format!("couldn't find key {key} in {:?} {namespace}/{}", source.kind, source.name));

@@ -1,6 +1,7 @@
 //! The content of one volume over time.
 
 use std::{
+    collections::BTreeSet,
     future::pending,
     hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
@@ -102,7 +103,12 @@ fn find<'a>(pod: &'a Pod, name: &str) -> Option<&'a Volume> {
 
 fn digest(pod: &Pod, name: &str, node: NodeLimits) -> Option<u64> {
     let mut hasher = None;
-    for item in Projection::of(find(pod, name)?)?.changing_fields() {
+    // Any number of files may hold one large field.
+    let mut seen = BTreeSet::new();
+    let projection = Projection::of(find(pod, name)?)?;
+    for item in
+        projection.changing_fields().filter(|it| it.field_ref.as_ref().is_none_or(|at| seen.insert(&at.field_path)))
+    {
         downward_text(pod, item, node).hash(hasher.get_or_insert_with(DefaultHasher::new));
     }
     hasher.map(|hasher| hasher.finish())

@@ -15,6 +15,10 @@ use crate::{
 };
 
 const DEFAULT_MODE: i32 = 0o644;
+/// The most that one volume may hold. An object holds 1 MiB, but a pod can name it thousands of times.
+const MAX_BYTES: usize = 64 << 20;
+/// What a file counts for, apart from its content.
+const FILE_OVERHEAD: usize = 256;
 
 /// Any of the four kinds of volume, seen as a projected one.
 pub(crate) struct Projection<'a> {
@@ -94,28 +98,29 @@ impl<'a> Projection<'a> {
         found: &Found,
         tokens: &[Bytes],
     ) -> Result<Vec<VolumeFile>> {
-        let mut files = BTreeMap::new();
+        let (mut files, mut size) = (BTreeMap::new(), 0);
         let mut add = |path: &str, data: Bytes, mode: Option<i32>, owner| {
+            size += FILE_OVERHEAD + data.len();
+            if size > MAX_BYTES {
+                return Err(Error::failed(format!("its files exceed {} MiB", MAX_BYTES >> 20)));
+            }
             let mode = mode.or(self.default_mode).unwrap_or(DEFAULT_MODE).unsigned_abs();
             files.insert(path.to_owned(), VolumeFile { path: path.to_owned(), data, mode, owner });
+            Ok(())
         };
         let mut tokens = tokens.iter().cloned();
         for part in &self.parts {
             match part {
                 Part::Object(source, items) => {
                     let Some(object) = found.get(*source).map_err(Error::failed)? else { continue };
-                    let data = object.files();
                     if items.is_empty() {
-                        data.iter().for_each(|(key, value)| add(key, Bytes::copy_from_slice(value), None, None));
+                        for (key, value) in object.files() {
+                            add(key, Bytes::copy_from_slice(value), None, None)?;
+                        }
                     }
-                    // Many items may name one key, and then share one copy.
-                    let mut copies = BTreeMap::new();
                     for item in *items {
-                        match data.get(&*item.key) {
-                            Some(value) => {
-                                let copy = copies.entry(&item.key).or_insert_with(|| Bytes::copy_from_slice(value));
-                                add(&item.path, copy.clone(), item.mode, None);
-                            }
+                        match object.file(&item.key) {
+                            Some(value) => add(&item.path, Bytes::copy_from_slice(value), item.mode, None)?,
                             None if source.optional => {}
                             None => return Err(missing_key(source.kind, &item.key)),
                         }
@@ -123,13 +128,14 @@ impl<'a> Projection<'a> {
                 }
                 Part::Downward(items) => {
                     for item in *items {
-                        add(&item.path, downward_text(pod, item, node).map_err(Error::failed)?.into(), item.mode, None);
+                        let text = downward_text(pod, item, node).map_err(Error::failed)?;
+                        add(&item.path, text.into(), item.mode, None)?;
                     }
                 }
                 Part::Token(token) => {
                     let owner = sole_user(pod);
                     let group = pod.spec().security_context.as_ref().and_then(|context| context.fs_group);
-                    add(&token.path, tokens.next().unwrap_or_default(), owner.or(group).map(|_| 0o600), owner);
+                    add(&token.path, tokens.next().unwrap_or_default(), owner.or(group).map(|_| 0o600), owner)?;
                 }
                 Part::Unsupported(kind) => return Err(unsupported(&format!("a projected {kind} source"))),
             }
@@ -165,7 +171,10 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::testing::{found, object, pod};
+    use crate::{
+        source::Object,
+        testing::{found, object, pod},
+    };
 
     fn listing(spec: Value, mut volume: Value) -> Result<Vec<String>> {
         volume["name"] = json!("v");
@@ -188,6 +197,7 @@ mod tests {
             (json!({"secret": {"secretName": "login", "defaultMode": 0}}), Ok(&["password 0 \\xff\\xfe"])),
             (json!({"configMap": {"name": "settings", "items": items, "optional": true}}), Ok(&["a/b 400 blue"])),
             (json!({"secret": {"secretName": "no", "items": items, "optional": true}}), Ok(&[])),
+            (json!({"configMap": {"name": "settings", "items": [{"key": "logo", "path": "l"}]}}), Ok(&["l 644 \\x00"])),
             (json!({"downwardAPI": name}), Ok(&["color 644 web"])),
             (
                 json!({"projected": {"defaultMode": 0o440, "sources": [
@@ -215,6 +225,20 @@ mod tests {
         for (volume, expected) in table {
             let actual = listing(json!({"containers": []}), volume.clone()).map(|lines| lines.join("\n"));
             assert_eq!(actual, expected.map(|lines| lines.join("\n")), "{volume}");
+        }
+    }
+
+    #[test]
+    fn an_object_that_is_named_again_and_again_meets_the_limit() {
+        let mut found = Found::default();
+        found.insert("big", Object::ConfigMap(object(json!({"data": {"key": "x".repeat(1 << 20)}}))));
+        let source =
+            |index| json!({"configMap": {"name": "big", "items": [{"key": "key", "path": format!("{index}")}]}});
+        for (copies, expected) in [(10, Ok(10)), (100, Err(Error::failed("its files exceed 64 MiB")))] {
+            let volume =
+                object(json!({"name": "v", "projected": {"sources": Vec::from_iter((0..copies).map(source))}}));
+            let files = Projection::of(&volume).unwrap().files(&Pod::default(), NodeLimits::default(), &found, &[]);
+            assert_eq!(files.map(|files| files.len()), expected);
         }
     }
 

@@ -41,6 +41,23 @@ impl Object {
         }
     }
 
+    /// One of [`Self::variables`].
+    pub(crate) fn variable(&self, key: &str) -> Option<&[u8]> {
+        match self {
+            Self::ConfigMap(map) => map.data.as_ref()?.get(key).map(String::as_bytes),
+            Self::Secret(secret) => secret.data.as_ref()?.get(key).map(|bytes| &*bytes.0),
+        }
+    }
+
+    /// One of [`Self::files`].
+    pub(crate) fn file(&self, key: &str) -> Option<&[u8]> {
+        let binary = match self {
+            Self::ConfigMap(map) => map.binary_data.as_ref().and_then(|data| data.get(key)),
+            Self::Secret(_) => None,
+        };
+        binary.map(|bytes| &*bytes.0).or_else(|| self.variable(key))
+    }
+
     /// What files can be made of.
     pub(crate) fn files(&self) -> BTreeMap<&str, &[u8]> {
         let mut files = self.variables();
@@ -53,20 +70,18 @@ impl Object {
 
 /// Those of the wanted objects that exist.
 #[derive(Default)]
-pub(crate) struct Found(Vec<(String, Object)>);
+pub(crate) struct Found(BTreeMap<(Kind, String), Object>);
 
 impl Found {
     pub(crate) fn insert(&mut self, name: &str, object: Object) {
-        self.0.push((name.to_owned(), object));
+        let kind = if matches!(object, Object::Secret(_)) { Kind::Secret } else { Kind::ConfigMap };
+        self.0.insert((kind, name.to_owned()), object);
     }
 
     /// The object, or nothing if it is missing and optional.
     pub(crate) fn get(&self, source: Source<'_>) -> Result<Option<&Object>, String> {
-        let is_wanted = |(name, object): &&(String, Object)| {
-            name == source.name && matches!(object, Object::Secret(_)) == (source.kind == Kind::Secret)
-        };
-        match (self.0.iter().find(is_wanted), source.kind) {
-            (Some((_, object)), _) => Ok(Some(object)),
+        match (self.0.get(&(source.kind, source.name.to_owned())), source.kind) {
+            (Some(object), _) => Ok(Some(object)),
             (None, _) if source.optional => Ok(None),
             (None, Kind::ConfigMap) => Err(format!("configmap \"{}\" not found", source.name)),
             (None, Kind::Secret) => Err(format!("secret \"{}\" not found", source.name)),
