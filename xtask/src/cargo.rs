@@ -20,13 +20,18 @@ pub fn command() -> Command {
     cargo
 }
 
-/// Runs `cargo build` with `options`, and gives the path of the `ferrolet` program that it made.
-pub fn build_agent(options: &[&str]) -> Result<PathBuf> {
+/// Runs `cargo build` with `options`, and gives its messages, one JSON object a line.
+pub fn build(options: &[&str]) -> Result<String> {
     let mut build = command();
     build.args(["build", "--message-format=json-render-diagnostics"]).args(options).stderr(Stdio::inherit());
     let output = build.output().context("cannot run cargo")?;
     ensure!(output.status.success(), "the build failed");
-    String::from_utf8_lossy(&output.stdout)
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// Runs `cargo build` with `options`, and gives the path of the `ferrolet` program that it made.
+pub fn build_agent(options: &[&str]) -> Result<PathBuf> {
+    build(options)?
         .lines()
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())
         .filter(|artifact| artifact["target"]["name"] == "ferrolet" && artifact["profile"]["test"] == false)

@@ -8,6 +8,7 @@ mod density;
 mod latency;
 mod run;
 mod usage;
+mod virtual_nodes;
 
 use anyhow::{Context, Result};
 use ferrolet_testbed::Agent;
@@ -23,15 +24,19 @@ struct Part {
     measure: fn(&mut Run, usize) -> Result<()>,
 }
 
-const PARTS: [Part; 3] = [
+/// The part that the stock kubelet has no share in.
+const VIRTUAL: &str = "virtual";
+
+const PARTS: [Part; 4] = [
     Part { name: "latency", size: 9, measure: latency::measure },
     Part { name: "config", size: 3, measure: config::measure },
     Part { name: "density", size: 110, measure: density::measure },
+    Part { name: VIRTUAL, size: 1000, measure: virtual_nodes::measure },
 ];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The parts to run, each with an optional size [default: latency=9,config=3,density=110]
+    /// The parts to run, each with an optional size [default: latency=9,config=3,density=110,virtual=1000]
     #[arg(long, value_delimiter = ',', value_name = "NAME[=SIZE]", value_parser = parse_part)]
     parts: Vec<Part>,
     /// Print JSON instead of a table
@@ -48,21 +53,34 @@ fn parse_part(word: &str) -> Result<Part> {
     Ok(Part { size: size.parse().ok().filter(|size| *size > 0).context("the size must be a positive number")?, ..part })
 }
 
+impl Options {
+    fn parts(&self) -> &[Part] {
+        if self.parts.is_empty() { &PARTS } else { &self.parts }
+    }
+
+    /// Whether the example provider is measured.
+    pub fn needs_example(&self) -> bool {
+        self.parts().iter().any(|part| part.name == VIRTUAL)
+    }
+}
+
 pub fn run(options: &Options, agent: &Agent) -> Result<()> {
-    let parts = if options.parts.is_empty() { &PARTS[..] } else { &options.parts };
-    let ours = measure(agent, parts)?;
-    let stock = measure(&Agent::stock(), parts)?;
-    let rows = stock.iter().zip(&ours);
+    let ours = measure(agent, options.parts())?;
+    let compared: Vec<Part> = options.parts().iter().copied().filter(|part| part.name != VIRTUAL).collect();
+    let stock = if compared.is_empty() { Vec::new() } else { measure(&Agent::stock(), &compared)? };
+    let rows = ours.iter().map(|ours| (stock.iter().find(|row| row.name == ours.name).map(|row| row.value), ours));
     if options.json {
-        let row = |(stock, ours): (&Row, &Row)| json!({"name": stock.name, "unit": stock.unit, "stock": stock.value, "agent": ours.value});
+        let row = |(stock, ours): (Option<f64>, &Row)| json!({"name": ours.name, "unit": ours.unit, "stock": stock, "agent": ours.value});
         println!("{:#}", rows.map(row).collect::<Value>());
         return Ok(());
     }
     println!("{:56}{:>10}{:>10}{:>13}", "", "stock", "agent", "stock/agent");
     for (stock, ours) in rows {
-        let label = format!("{} ({})", stock.name, stock.unit);
-        let ratio = if ours.value > 0.0 { format!("{:.1}x", stock.value / ours.value) } else { "-".to_owned() };
-        println!("{label:56}{:10.1}{:10.1}{ratio:>13}", stock.value, ours.value);
+        let label = format!("{} ({})", ours.name, ours.unit);
+        let ratio =
+            stock.filter(|_| ours.value > 0.0).map_or("-".into(), |stock| format!("{:.1}x", stock / ours.value));
+        let stock = stock.map_or("-".into(), |stock| format!("{stock:.1}"));
+        println!("{label:56}{stock:>10}{:10.1}{ratio:>13}", ours.value);
     }
     Ok(())
 }

@@ -31,7 +31,7 @@ impl Cpu {
 }
 
 /// User and system time, which `/proc` gives in hundredths of a second, threads that have ended included.
-fn process_cpu(pid: u32) -> Result<Duration> {
+pub fn process_cpu(pid: u32) -> Result<Duration> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
     let after_name = stat.rsplit_once(')').context("malformed process statistics")?.1;
     let ticks = after_name.split_whitespace().skip(11).take(2).map(str::parse::<u64>).sum::<Result<u64, _>>()?;
@@ -41,6 +41,11 @@ fn process_cpu(pid: u32) -> Result<Duration> {
 /// A process's proportional set size: its resident memory, with shared pages split among their users.
 pub fn memory_mib(pid: u32) -> Result<f64> {
     pss_mib(Path::new(&format!("/proc/{pid}")))
+}
+
+/// A process's resident memory, with shared pages counted in full.
+pub fn resident_mib(pid: u32) -> Result<f64> {
+    Ok(field(&fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?, "Rss:")?.parse::<f64>()? / 1024.0)
 }
 
 /// The memory of the agent, the runtime, its shims and the sandboxes.
