@@ -193,7 +193,10 @@ impl Metrics {
         for (count, (result, _)) in results.iter_mut().zip(PROBE_RESULTS) {
             *count += u64::from(result == passed);
         }
-        durations.observe(begun.elapsed().as_secs_f64());
+        // As under the kubelet, a failure's time is not counted: it is often just the time limit.
+        if passed != Some(false) {
+            durations.observe(begun.elapsed().as_secs_f64());
+        }
     }
 
     fn time(&self, timing: Timing, operation: Option<&'static str>, took: Duration) {

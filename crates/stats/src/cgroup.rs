@@ -174,17 +174,18 @@ impl Cgroup<'_> {
         let mut limit = |bound: Option<u64>, file| {
             bound.filter(|bound| *bound < UNLIMITED).and_then(|_| self.number(Controller::Memory, file))
         };
+        let (limit, with_swap) =
+            (limit(bound, "memory.limit_in_bytes"), limit(swap_bound, "memory.memsw.limit_in_bytes"));
         Some(Memory {
             usage,
             working_set: usage.saturating_sub(inactive?),
-            limit: limit(bound, "memory.limit_in_bytes"),
+            limit,
             rss,
             cache,
             page_faults,
             major_page_faults,
             swap: swap.unwrap_or(0),
-            // This bounds memory and swap together, but is what the kubelet reports (`cadvisorInfoToSwapStats`).
-            swap_limit: limit(swap_bound, "memory.memsw.limit_in_bytes"),
+            swap_limit: with_swap.zip(limit).map(|(with_swap, limit)| with_swap.saturating_sub(limit)),
         })
     }
 

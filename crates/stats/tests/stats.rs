@@ -25,12 +25,12 @@ const V1: &[(&str, &str)] = &[
     ("cpu/cgroup.procs", "7\n8\n"),
     ("memory/memory.usage_in_bytes", "900\n"),
     ("memory/memory.limit_in_bytes", "1000\n"),
-    ("memory/memory.memsw.limit_in_bytes", "9223372036854771712\n"),
+    ("memory/memory.memsw.limit_in_bytes", "1100\n"),
     ("memory/memory.failcnt", "3\n"),
     ("memory/memory.oom_control", "oom_kill_disable 0\nunder_oom 0\noom_kill 1\n"),
     (
         "memory/memory.stat",
-        "rss 1\npgfault 30\npgmajfault 2\nhierarchical_memory_limit 1000\nhierarchical_memsw_limit 5000\n\
+        "rss 1\npgfault 30\npgmajfault 2\nhierarchical_memory_limit 1000\nhierarchical_memsw_limit 1100\n\
          total_cache 400\ntotal_rss 500\ntotal_swap 20\ntotal_inactive_file 300\n",
     ),
     ("pids/pids.current", "5\n"),
@@ -48,7 +48,7 @@ const V2: &[(&str, &str)] = &[
     ("/memory.current", "900\n"),
     ("/memory.max", "1000\n"),
     ("/memory.swap.current", "20\n"),
-    ("/memory.swap.max", "max\n"),
+    ("/memory.swap.max", "100\n"),
     ("/memory.events", "low 0\nhigh 0\nmax 3\noom 2\noom_kill 1\n"),
     ("/memory.stat", "anon 500\nfile 400\ninactive_file 300\npgfault 30\npgmajfault 2\n"),
     ("/pids.current", "5\n"),
@@ -149,7 +149,7 @@ async fn both_versions_give_the_same_figures() {
         let figures = [memory.usage_bytes, memory.working_set_bytes, memory.available_bytes, memory.rss_bytes];
         assert_eq!(figures, [900, 600, 400, 500].map(Some));
         assert_eq!((memory.page_faults, memory.major_page_faults), (Some(30), Some(2)));
-        assert_eq!((swap.swap_usage_bytes, swap.swap_available_bytes), (Some(20), None));
+        assert_eq!((swap.swap_usage_bytes, swap.swap_available_bytes), (Some(20), Some(80)));
         assert_eq!(summary.pods[0].processes.unwrap().process_count, Some(2));
         assert!(summary.node.system_containers.iter().any(|it| it.name == "runtime" && it.memory.is_some()));
 
@@ -174,6 +174,19 @@ async fn both_versions_give_the_same_figures() {
         }
         assert_eq!(text.contains(&format!("container_pressure_io_waiting_seconds_total{own}}} 2 ")), unified);
         assert!(text.contains("\ncontainer_scrape_error 0\n"));
+    }
+}
+
+#[tokio::test]
+async fn no_memory_is_available_without_a_limit() {
+    for (files, file, unlimited) in [
+        (V1, "cgroup/memory/a-main-1/memory.limit_in_bytes", "9223372036854771712\n"),
+        (V2, "cgroup/a-main-1/memory.max", "max\n"),
+    ] {
+        let (node, pods) = (Node::new(files, Runtime { hangs: false }), [pod("a", json!([]))]);
+        let _run = node.run(&pods[0], "main", 1);
+        fs::write(node.path(file), unlimited).unwrap();
+        assert_eq!(node.summary(&pods).await.pods[0].containers[0].memory.unwrap().available_bytes, None);
     }
 }
 

@@ -28,6 +28,7 @@ pub use cluster::Cluster;
 pub use process::{Output, Process};
 pub use sandbox::require_root;
 pub use service::{AGENT, API_SERVER, CONTAINERD, CONTROL_PLANE, Service};
+pub use tools::prometheus;
 pub use wait::{PATIENCE, eventually, until, until_within};
 
 /// The name of the cluster's node.

@@ -101,6 +101,9 @@ pub(super) const CNI_PLUGINS: Tool = Tool {
     ],
 };
 
+pub(super) const PROMETHEUS: Tool =
+    Tool { name: "prometheus", programs: &["prometheus"], suits: |_| true, sources: &[DebianUnpacked("prometheus")] };
+
 fn is_kubernetes_1_34(directory: &Path) -> bool {
     on_host(Command::new(directory.join("kubelet")).arg("--version")).is_ok_and(|version| version.contains(" v1.34."))
 }

@@ -10,7 +10,7 @@ use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use self::catalog::{CNI_PLUGINS, TOOLS, Tool};
+use self::catalog::{CNI_PLUGINS, PROMETHEUS, TOOLS, Tool};
 use self::install::Installer;
 
 /// Where installed programs are kept. Removing it undoes their installation.
@@ -25,10 +25,7 @@ pub(crate) struct Tools {
 
 impl Tools {
     pub(crate) fn ensure() -> Result<Self> {
-        fs::create_dir_all(CACHE).with_context(|| format!("cannot create {CACHE}"))?;
-        let lock = File::create(Path::new(CACHE).join("lock"))?;
-        lock.lock()?;
-
+        let _lock = lock_cache()?;
         let mut installer = Installer::default();
         let mut programs = Vec::new();
         for tool in TOOLS {
@@ -46,6 +43,19 @@ impl Tools {
         }
         Ok(())
     }
+}
+
+/// The path of Prometheus. It is no part of a cluster, and is installed when it is first asked for.
+pub fn prometheus() -> Result<PathBuf> {
+    let _lock = lock_cache()?;
+    Ok(provide(&PROMETHEUS, &mut Installer::default())?.join("prometheus"))
+}
+
+fn lock_cache() -> Result<File> {
+    fs::create_dir_all(CACHE).with_context(|| format!("cannot create {CACHE}"))?;
+    let lock = File::create(Path::new(CACHE).join("lock"))?;
+    lock.lock()?;
+    Ok(lock)
 }
 
 /// The directory that holds the tool's programs.

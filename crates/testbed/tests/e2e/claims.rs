@@ -5,7 +5,7 @@ use crate::harness::*;
 pub const CASES: &[Case] = &[case!(local_volume_outlives_its_pod), case!(local_volume_of_another_node_is_not_mounted)];
 
 /// Binds the claim `data` to a local volume of `node`, in the case's shared directory.
-fn claim(t: &Test, node: &str) -> Result<()> {
+pub fn claim(t: &Test, node: &str) -> Result<()> {
     let term = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]});
     let (size, modes) = (json!({"storage": "1Mi"}), ["ReadWriteOnce"]);
     let volume = json!({

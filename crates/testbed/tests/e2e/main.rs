@@ -21,6 +21,7 @@ mod security;
 mod server;
 mod services;
 mod static_pods;
+mod stats;
 mod swap;
 mod termination;
 mod updates;
@@ -44,6 +45,7 @@ fn main() -> std::process::ExitCode {
         resources::CASES,
         security::CASES,
         server::CASES,
+        stats::CASES,
         node::CASES,
         configuration::CASES,
         restart::CASES,
