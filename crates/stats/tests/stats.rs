@@ -1,5 +1,7 @@
 //! The meter on directories that stand in for both versions of the cgroup file system.
 
+#![cfg(test)]
+
 use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
 use ferrolet_backend::{
