@@ -84,8 +84,8 @@ const fn at_least(min: i64) -> Kind {
     Int(min, i32::MAX as i64)
 }
 
+const TWO_RUNS: &str = "The last two runs of each container are kept, whatever their age or number on the node.";
 const NO_MANAGERS: &str = "The CPU, memory and topology managers are not built.";
-const NO_SHUTDOWN: &str = "Graceful node shutdown is not built.";
 const NO_TRACING: &str = "Tracing is not built.";
 const NO_PROFILER: &str = "There is no Go profiler.";
 const ONE_STREAM: &str = "Logs go to standard error, unbuffered.";
@@ -122,10 +122,10 @@ pub(crate) static SECTIONS: &[Section] = &[
     ]},
     Section { title: "API client", settings: &[
         row(Honoured, "", "kubeconfig", Path, "", "How to reach the API server. Without it, only static pods run."),
-        row(Warned, "", "bootstrap-kubeconfig", Path, "",
-            "TLS bootstrap is not built, so --kubeconfig must already hold a working credential."),
-        row(Warned, "rotateCertificates", "rotate-certificates", Bool, "false",
-            "Certificate rotation is not built, so renew the client certificate before it expires."),
+        row(Honoured, "", "bootstrap-kubeconfig", Path, "",
+            "Credentials for requesting a client certificate, used when --kubeconfig has no working one."),
+        row(Honoured, "rotateCertificates", "rotate-certificates", Bool, "false",
+            "Request a new client certificate as each nears its end."),
         row(Honoured, "kubeAPIQPS", "kube-api-qps", COUNT, "50",
             "Sustained calls a second; 0 means 5, as in client-go.").keeps_zero(),
         row(Honoured, "kubeAPIBurst", "kube-api-burst", COUNT, "1000", "Calls allowed in a burst."),
@@ -166,7 +166,7 @@ pub(crate) static SECTIONS: &[Section] = &[
             "A plain HTTP port for pods and stats, with no authentication; 0 for none."),
         row(Honoured, "healthzBindAddress", "healthz-bind-address", Ip, "127.0.0.1", "The address of the health port."),
         row(Honoured, "healthzPort", "healthz-port", PORT_OR_OFF, "10248", "The health port; 0 for none.").keeps_zero(),
-        row(Honoured, "", "cert-dir", Path, "/var/lib/kubelet/pki", "Where a self-signed certificate is kept."),
+        row(Honoured, "", "cert-dir", Path, "/var/lib/kubelet/pki", "Where requested and self-signed certificates are kept."),
         row(Honoured, "tlsCertFile", "tls-cert-file", Path, "", "The serving certificate; without it, a self-signed one."),
         row(Honoured, "tlsPrivateKeyFile", "tls-private-key-file", Path, "", "The serving certificate's key."),
         row(Honoured, "tlsCipherSuites", "tls-cipher-suites", List, "",
@@ -174,8 +174,8 @@ pub(crate) static SECTIONS: &[Section] = &[
         row(Honoured, "tlsMinVersion", "tls-min-version",
             OneOf(&["", "VersionTLS10", "VersionTLS11", "VersionTLS12", "VersionTLS13"]), "",
             "VersionTLS13 turns off TLS 1.2. Older versions are never offered."),
-        row(Refused, "serverTLSBootstrap", "rotate-server-certificates", Bool, "false",
-            "Requesting a serving certificate is not built; give one with tlsCertFile."),
+        row(Honoured, "serverTLSBootstrap", "rotate-server-certificates", Bool, "false",
+            "Request the serving certificate from the cluster, and renew it. Each request needs approval."),
         row(Honoured, "authentication.anonymous.enabled", "anonymous-auth", Bool, "false",
             "Let in requests that have no credential."),
         row(Honoured, "authentication.x509.clientCAFile", "client-ca-file", Path, "",
@@ -229,8 +229,8 @@ pub(crate) static SECTIONS: &[Section] = &[
         row(Honoured, "userNamespaces.idsPerPod", "", Int(65536, 0xffff_0000), "65536",
             "The IDs in each pod's user namespace; a multiple of 65536."),
         row(Refused, "crashLoopBackOff.maxContainerRestartPeriod", "", Duration, "5m", NEEDS_GATE),
-        row(Warned, "makeIPTablesUtilChains", "make-iptables-util-chains", Bool, "false",
-            "The KUBE-IPTABLES-HINT and KUBE-FIREWALL chains are not made."),
+        row(Honoured, "makeIPTablesUtilChains", "make-iptables-util-chains", Bool, "true",
+            "Keep the KUBE-IPTABLES-HINT and KUBE-FIREWALL chains."),
         row(Harmless, "iptablesMasqueradeBit", "", Int(0, 31), "14", "The kubelet ignores this too.").keeps_zero(),
         row(Harmless, "iptablesDropBit", "", Int(0, 31), "15", "The kubelet ignores this too.").keeps_zero(),
         row(Harmless, "hairpinMode", "hairpin-mode", OneOf(&["promiscuous-bridge", "hairpin-veth", "none"]),
@@ -238,9 +238,12 @@ pub(crate) static SECTIONS: &[Section] = &[
         row(Harmless, "volumePluginDir", "volume-plugin-dir", Path, "/usr/libexec/kubernetes/kubelet-plugins/volume/exec/",
             "FlexVolume is not built; a pod that needs it is refused."),
         row(Refused, "", "experimental-mounter-path", Path, "", "A separate mounter is not built."),
-        row(Refused, "shutdownGracePeriod", "", Duration, "0s", NO_SHUTDOWN),
-        row(Refused, "shutdownGracePeriodCriticalPods", "", Duration, "0s", NO_SHUTDOWN),
-        row(Refused, "shutdownGracePeriodByPodPriority", "", Opaque, "", NO_SHUTDOWN),
+        row(Honoured, "shutdownGracePeriod", "", Duration, "0s",
+            "How long logind holds back a shutdown while pods stop."),
+        row(Honoured, "shutdownGracePeriodCriticalPods", "", Duration, "0s",
+            "The part of shutdownGracePeriod that critical pods get, after the others."),
+        row(Honoured, "shutdownGracePeriodByPodPriority", "", Opaque, "",
+            "In place of those two, a list of priority and shutdownGracePeriodSeconds. Lower priorities stop first."),
     ]},
     Section { title: "Images", settings: &[
         row(Honoured, "serializeImagePulls", "serialize-image-pulls", Bool, "true",
@@ -256,8 +259,8 @@ pub(crate) static SECTIONS: &[Section] = &[
         row(Refused, "preloadedImagesVerificationAllowlist", "", List, "", NEEDS_GATE),
     ]},
     Section { title: "Cgroups and reservations", settings: &[
-        row(Warned, "cgroupDriver", "cgroup-driver", OneOf(&["cgroupfs", "systemd"]), "cgroupfs",
-            "The systemd driver is not built: with it, cgroups are named as slices but made as plain directories."),
+        row(Honoured, "cgroupDriver", "cgroup-driver", OneOf(&["cgroupfs", "systemd"]), "cgroupfs",
+            "How cgroups are made, unless the runtime names its own driver. systemd needs the system D-Bus."),
         row(Honoured, "cgroupRoot", "cgroup-root", Text, "", "The cgroup under which kubepods is made."),
         row(Honoured, "cgroupsPerQOS", "cgroups-per-qos", Bool, "true", "Make a cgroup for each QoS class and pod."),
         row(Warned, "kubeletCgroups", "kubelet-cgroups", Text, "",
@@ -330,18 +333,16 @@ pub(crate) static SECTIONS: &[Section] = &[
         row(Honoured, "imageMinimumGCAge", "minimum-image-ttl-duration", Duration, "2m",
             "How long a new image is spared."),
         row(Honoured, "imageMaximumGCAge", "", Duration, "0s", "How long an unused image is kept; 0s for no limit."),
-        row(Honoured, "", "minimum-container-ttl-duration", Duration, "0s", "How long a dead container is spared."),
-        row(Honoured, "", "maximum-dead-containers-per-container", at_least(i32::MIN as i64), "1",
-            "Dead instances kept of each container; negative for all."),
-        row(Honoured, "", "maximum-dead-containers", at_least(i32::MIN as i64), "-1",
-            "Dead containers kept on the node; negative for all."),
+        row(Warned, "", "minimum-container-ttl-duration", Duration, "0s", TWO_RUNS),
+        row(Warned, "", "maximum-dead-containers-per-container", at_least(i32::MIN as i64), "1", TWO_RUNS),
+        row(Warned, "", "maximum-dead-containers", at_least(i32::MIN as i64), "-1", TWO_RUNS),
         row(Honoured, "podLogsDir", "", Path, "/var/log/pods", "Where containers' logs are written."),
         row(Honoured, "containerLogMaxSize", "container-log-max-size", Quantity, "10Mi",
             "The size at which a log is rotated; negative for never."),
         row(Honoured, "containerLogMaxFiles", "container-log-max-files", at_least(2), "5",
             "Log files kept for each container.").keeps_zero(),
         row(Honoured, "containerLogMonitorInterval", "", Period, "10s",
-            "The longest time between checks of a log's size.").keeps_zero(),
+            "The longest time between checks of a growing log's size. A quiet log is watched instead.").keeps_zero(),
         row(Harmless, "containerLogMaxWorkers", "", at_least(1), "1", "There is no pool of rotation workers to size."),
     ]},
     Section { title: "cAdvisor", settings: &[

@@ -63,7 +63,7 @@ fn the_defaults_are_safe_with_or_without_a_file() {
 }
 
 #[test]
-fn what_kubeadm_writes_starts_with_three_warnings() {
+fn what_kubeadm_writes_starts_without_a_warning() {
     let file = "\
 cgroupDriver: systemd
 rotateCertificates: true
@@ -95,13 +95,10 @@ syncFrequency: 0s
 ";
     let flags = "--bootstrap-kubeconfig=/b.conf --kubeconfig /k.conf --pod-infra-container-image=pause --node-labels=";
     let (settings, warnings) = run(&[("main.yaml", file)], flags).unwrap();
-    let places: Vec<_> = warnings.iter().map(|warning| warning.split_once(": not carried out").unwrap().0).collect();
-    assert_eq!(
-        places,
-        ["--bootstrap-kubeconfig", "main.yaml: line 4: rotateCertificates", "main.yaml: line 3: cgroupDriver"]
-    );
+    assert_eq!(warnings, [""; 0]);
     assert_eq!(settings.cgroups.driver, CgroupDriver::Systemd);
     assert_eq!(settings.api.kubeconfig, Some(PathBuf::from("/k.conf")));
+    assert_eq!((settings.api.bootstrap_kubeconfig, settings.api.rotate_certificates), (Some("/b.conf".into()), true));
     assert_eq!(settings.pods.sync_period, Duration::from_secs(60));
     assert_eq!(settings.node.status_report_period, Duration::from_secs(300));
 }
@@ -179,6 +176,30 @@ fn eviction_thresholds_follow_the_kubelets_rules() {
 }
 
 #[test]
+fn both_forms_of_shutdown_periods_become_groups() {
+    let periods = |file: &str| {
+        let (settings, _) = run(&[("main.yaml", file)], "")?;
+        Ok::<_, String>(settings.shutdown_periods.iter().map(|(floor, time)| (*floor, time.as_secs())).collect())
+    };
+    let listed = "shutdownGracePeriodByPodPriority: [{priority: 9, shutdownGracePeriodSeconds: 5}, {priority: -1}]";
+    assert_eq!(periods(""), Ok(vec![]));
+    assert_eq!(periods(listed), Ok(vec![(-1, 0), (9, 5)]));
+    assert_eq!(
+        periods("shutdownGracePeriod: 30s\nshutdownGracePeriodCriticalPods: 10s"),
+        Ok(vec![(0, 20), (2_000_000_000, 10)])
+    );
+    for (file, cause) in [
+        ("shutdownGracePeriodCriticalPods: 1s", "must not be longer"),
+        (&format!("shutdownGracePeriod: 1s\n{listed}"), "cannot be given with"),
+        ("shutdownGracePeriodByPodPriority: [{priority: 1}, {priority: 1}]", "priority 1 twice"),
+        ("shutdownGracePeriodByPodPriority: [{shutdownGracePeriodSeconds: -1}]", "shutdownGracePeriodByPodPriority"),
+    ] {
+        let error = periods(file).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
 fn flags_are_read_as_go_reads_them() {
     for level in ["-v=3", "-v 3", "-v3", "--v 3", "--v=1 --v=3"] {
         assert_eq!(settings("", level).process.verbosity, 3, "{level}");
@@ -226,14 +247,13 @@ fn unknown_fields_warn_by_name() {
 
 #[test]
 fn everything_that_is_not_built_is_refused_at_once() {
-    let file =
-        "serverTLSBootstrap: true\ncpuManagerPolicy: none\nfeatureGates:\n  EventedPLEG: true\n  MemoryQoS: false";
+    let file = "runOnce: true\ncpuManagerPolicy: none\nfeatureGates:\n  EventedPLEG: true\n  MemoryQoS: false";
     let error = run(&[("main.yaml", file)], "--topology-manager-policy=restricted --feature-gates=NodeSwap=false");
     let error = error.unwrap_err();
     assert_eq!(
         error.lines().map(|line| line.split_once(": only the default").unwrap().0).collect::<Vec<_>>(),
         [
-            "main.yaml: line 3: serverTLSBootstrap",
+            "main.yaml: line 3: runOnce",
             "--topology-manager-policy",
             "main.yaml: line 6: featureGates.EventedPLEG",
             "--feature-gates NodeSwap"

@@ -9,6 +9,7 @@ pub mod cgroups;
 mod exit;
 mod files;
 mod host;
+pub mod iptables;
 pub mod machine;
 pub mod pressure;
 pub mod spec;

@@ -5,6 +5,7 @@ mod eviction;
 mod node;
 mod pods;
 mod server;
+mod shutdown;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -45,7 +46,10 @@ pub struct Settings {
     pub cgroups: Cgroups,
     /// When pods are evicted.
     pub eviction: Eviction,
-    /// When images and dead containers are removed.
+    /// How long pods get to stop when the machine shuts down, by the priority at which each group begins. Empty for no
+    /// graceful shutdown.
+    pub shutdown_periods: BTreeMap<i32, Duration>,
+    /// When images are removed.
     pub garbage: Garbage,
     /// Containers' log files.
     pub container_logs: ContainerLogs,
@@ -66,6 +70,8 @@ pub struct Process {
     pub max_open_files: u64,
     /// Refuse to start if kernel settings differ from what a node needs, instead of changing them.
     pub protect_kernel_defaults: bool,
+    /// Keep the kubelet's chains in iptables.
+    pub iptables_chains: bool,
     /// How log lines are written.
     pub log_format: LogFormat,
     /// As klog's `-v`: 0 is the least.
@@ -87,6 +93,10 @@ pub enum LogFormat {
 pub struct Api {
     /// Without one the node is standalone, and runs only static pods.
     pub kubeconfig: Option<PathBuf>,
+    /// Credentials for requesting a client certificate.
+    pub bootstrap_kubeconfig: Option<PathBuf>,
+    /// Request a new client certificate as each nears its end.
+    pub rotate_certificates: bool,
     /// The limit on calls other than events.
     pub calls: Rate,
     /// The limit on events.
@@ -104,12 +114,14 @@ pub struct Rate {
 
 impl Settings {
     pub(crate) fn take(values: &mut Values) -> Result<Self, ConfigError> {
-        Ok(Self {
+        let settings = Self {
             configz: values.configz(),
             root_dir: values.required_path("root-dir")?,
             process: Process::take(values)?,
             api: Api {
                 kubeconfig: values.path("kubeconfig")?,
+                bootstrap_kubeconfig: values.path("bootstrap-kubeconfig")?,
+                rotate_certificates: values.take("rotateCertificates")?,
                 calls: Rate::of_client(values.take("kubeAPIQPS")?, values.take("kubeAPIBurst")?),
                 events: Rate::of_client(values.take("eventRecordQPS")?, values.take("eventBurst")?),
             },
@@ -121,9 +133,17 @@ impl Settings {
             pulls: Pulls::take(values)?,
             cgroups: Cgroups::take(values)?,
             eviction: Eviction::take(values)?,
+            shutdown_periods: shutdown::take(values)?,
             garbage: Garbage::take(values)?,
             container_logs: ContainerLogs::take(values)?,
-        })
+        };
+        if settings.api.kubeconfig.is_none() && settings.api.bootstrap_kubeconfig.is_some() {
+            return Err(values.invalid("bootstrap-kubeconfig", "needs --kubeconfig, the file to write"));
+        }
+        if settings.api.kubeconfig.is_none() && settings.server.tls.request_certificate {
+            return Err(values.invalid("serverTLSBootstrap", "needs --kubeconfig"));
+        }
+        Ok(settings)
     }
 }
 
@@ -135,6 +155,7 @@ impl Process {
             oom_score_adj: values.take("oomScoreAdj")?,
             max_open_files: values.take("maxOpenFiles")?,
             protect_kernel_defaults: values.take("protectKernelDefaults")?,
+            iptables_chains: values.take("makeIPTablesUtilChains")?,
             log_format: values.take("logging.format")?,
             verbosity: values.take("logging.verbosity")?,
         };

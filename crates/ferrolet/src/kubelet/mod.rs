@@ -1,7 +1,9 @@
 //! The kubelet: a node over a CRI runtime on this machine.
 
-mod static_pods;
-mod translate;
+mod shutdown;
+mod housekeeping;
+pub mod static_pods;
+pub mod translate;
 
 use std::{ffi::OsString, io::Write, sync::Arc};
 
@@ -32,23 +34,9 @@ async fn run(settings: Box<Settings>) -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "a kubelet needs root, for its mounts and cgroups");
     let name = settings.node.hostname_override.clone().unwrap_or_else(machine::host_name);
     // What can be wrong in the settings is found before anything on the machine is changed.
-    let client = match &settings.api.kubeconfig {
-        Some(file) => {
-            let options = ClientOptions {
-                qps: settings.api.calls.per_second,
-                burst: settings.api.calls.burst,
-                ..Default::default()
-            };
-            Some(
-                Client::from_kubeconfig(file, options)
-                    .await
-                    .with_context(|| format!("--kubeconfig {}", file.display()))?,
-            )
-        }
-        None => None,
-    };
     let mut node_settings = translate::node(&settings, &name)?;
     let lock = settings.process.lock_file.as_deref().map(LockFile::acquire).transpose()?;
+    let client = connect(&settings, &name).await?;
     let server = Server::bind(translate::server(&settings, &name)?).await?;
     prepare_machine(&settings)?;
 
@@ -56,7 +44,12 @@ async fn run(settings: Box<Settings>) -> Result<()> {
     let runtime = Arc::new(CriRuntime::new(translate::runtime(&settings), Arc::new(volumes))?);
     node_settings.static_sources = static_pods::sources(&settings, &name, &runtime)?;
     tracing::info!(node = name, version = env!("CARGO_PKG_VERSION"), standalone = client.is_none(), "starting");
-    let node = Node::new(Backend::Containers(runtime), client, Some(server), node_settings);
+    let node = Node::new(Backend::Containers(runtime.clone()), client.clone(), Some(server), node_settings);
+    housekeeping::start(&settings, &name, client.as_ref(), node.control(), runtime.clone()).await;
+    if !settings.shutdown_periods.is_empty() {
+        let (periods, runtime) = (settings.shutdown_periods.clone(), runtime.clone());
+        tokio::spawn(shutdown::Shutdown { periods, control: node.control(), runtime }.watch());
+    }
     let lock_wanted = settings.process.exit_on_lock_contention;
     drop(settings);
 
@@ -72,12 +65,29 @@ async fn run(settings: Box<Settings>) -> Result<()> {
     .await
 }
 
+/// The node's client, if it has an API server, with its certificates kept fresh from now on.
+async fn connect(settings: &Settings, name: &str) -> Result<Option<Client>> {
+    let Some(credentials) = translate::credentials(settings, name) else { return Ok(None) };
+    let (calls, tls) = (settings.api.calls, &settings.server.tls);
+    let options = ClientOptions { qps: calls.per_second, burst: calls.burst, ..Default::default() };
+    let (client, renewal) = ferrolet_certificates::connect(credentials, options).await.context("--kubeconfig")?;
+    tokio::spawn(renewal);
+    if tls.request_certificate {
+        tokio::spawn(ferrolet_certificates::renew_serving(client.clone(), name.to_owned(), &tls.cert_dir));
+    }
+    Ok(Some(client))
+}
+
 fn prepare_machine(settings: &Settings) -> Result<()> {
     if settings.cgroups.fail_swap_on {
         startup::refuse_swap()?;
     }
+    housekeeping::prepare_cgroups(&settings.cgroups)?;
     startup::tune_kernel(settings.process.protect_kernel_defaults)?;
     startup::set_oom_score(settings.process.oom_score_adj);
     startup::set_open_file_limit(settings.process.max_open_files);
+    if settings.process.iptables_chains {
+        tokio::spawn(ferrolet_linux::iptables::keep_chains());
+    }
     Ok(())
 }

@@ -8,6 +8,7 @@ pub const CASES: &[Case] = &[
     case!(host_network_is_the_nodes),
     case!(host_port_leads_to_the_pod),
     case!(containers_share_localhost),
+    case!(iptables_has_the_kubelets_chains_once).alone(),
 ];
 
 fn host_name_and_aliases(t: &Test) -> Result<()> {
@@ -78,5 +79,27 @@ fn containers_share_localhost(t: &Test) -> Result<()> {
         t.output("pod", merge(client, json!({"initContainers": [server], "terminationGracePeriodSeconds": 1})))?,
         "page"
     );
+    Ok(())
+}
+
+fn iptables_has_the_kubelets_chains_once(t: &Test) -> Result<()> {
+    let shell = |script| t.cluster.run(t.cluster.command("sh").args(["-ec", script]));
+    let rules = || shell("iptables -w -S; iptables -w -t mangle -S");
+    let own = |rules: &str| {
+        rules.lines().filter(|rule| rule.contains("KUBE-FIREWALL") || rule.contains("KUBE-IPTABLES-HINT")).count()
+    };
+    let wait_for_all = || until("two chains and three rules", || Ok(own(&rules()?) == 5));
+    wait_for_all()?;
+    t.cluster.service(ferrolet_testbed::AGENT).stop()?;
+    shell(
+        "iptables -w -F KUBE-FIREWALL; iptables -w -D INPUT -j KUBE-FIREWALL; iptables -w -t mangle -X KUBE-IPTABLES-HINT",
+    )?;
+    t.cluster.start_agent(t.agent)?;
+    wait_for_all()?;
+    // The stock kubelet makes its canary after its rules, and would add any that it did not recognise.
+    t.cluster.start_agent(&ferrolet_testbed::Agent::stock())?;
+    until("the stock kubelet's canary", || Ok(rules()?.contains("KUBE-KUBELET-CANARY")))?;
+    t.let_the_agent_work()?;
+    assert_eq!(own(&rules()?), 5);
     Ok(())
 }
