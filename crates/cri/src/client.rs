@@ -16,7 +16,12 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-use crate::{CriSettings, SetupError, api::Call, metrics::Operations};
+use crate::{
+    CriSettings, SetupError,
+    api::{Call, StartContainerRequest},
+    metrics::Operations,
+    tether::Tether,
+};
 
 const LARGEST_MESSAGE: usize = 16 << 20;
 
@@ -78,6 +83,7 @@ pub struct Client {
 #[derive(Clone)]
 struct Service {
     address: String,
+    socket: String,
     channel: Channel,
 }
 
@@ -86,7 +92,7 @@ impl Service {
         let path = address.strip_prefix("unix://").unwrap_or(address);
         let endpoint = Endpoint::from_shared(format!("unix://{path}")).ok().filter(|_| path.starts_with('/'));
         let channel = endpoint.ok_or_else(|| SetupError::Endpoint(address.into()))?.connect_lazy();
-        Ok(Self { address: address.into(), channel })
+        Ok(Self { address: address.into(), socket: path.into(), channel })
     }
 }
 
@@ -117,9 +123,19 @@ impl Client {
     /// All calls share this one copy of the gRPC machinery.
     fn send(&self, path: &'static str, request: Vec<u8>, limit: Duration) -> BoxFuture<'_, Result<Bytes, CallError>> {
         let service = if path.contains("ImageService") { &self.images } else { &self.runtime };
-        let mut grpc = Grpc::new(service.channel.clone()).max_decoding_message_size(LARGEST_MESSAGE);
         Box::pin(async move {
             let exchange = async {
+                let tether = match path {
+                    StartContainerRequest::PATH => Some(Tether::connect(&service.socket).await),
+                    _ => None,
+                };
+                let tether = tether.transpose().map_err(|error| {
+                    let mut status = Status::unavailable("");
+                    status.set_source(Arc::new(error));
+                    status
+                })?;
+                let channel = tether.as_ref().map_or(&service.channel, |tether| &tether.channel);
+                let mut grpc = Grpc::new(channel.clone()).max_decoding_message_size(LARGEST_MESSAGE);
                 grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
                 grpc.unary(tonic::Request::new(request), PathAndQuery::from_static(path), Encoded).await
             };

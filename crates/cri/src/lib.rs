@@ -11,6 +11,7 @@ mod config;
 mod containers;
 mod exits;
 mod health;
+mod housekeeping;
 mod images;
 mod labels;
 mod log_files;
@@ -21,24 +22,38 @@ mod resize;
 mod runtime;
 mod sandboxes;
 mod status;
+mod survey;
+mod tether;
 mod usage;
 
 use std::{
+    collections::HashMap,
     path::PathBuf,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
 use ferrolet_backend::PodStorage;
+use ferrolet_housekeeping::LiveLogs;
 use ferrolet_linux::{Enforcement, Host, HostSettings};
 use ferrolet_stats::Meter;
 pub use ferrolet_stats::MeterSettings;
 use ferrolet_storage::FileError;
 use parking_lot::Mutex;
-use tokio::sync::OnceCell;
+use tokio::{
+    sync::{OnceCell, Semaphore},
+    time::Instant,
+};
 use tokio_util::task::AbortOnDropHandle;
 
-pub use crate::client::{CallError, Client};
+pub use crate::{
+    client::{CallError, Client},
+    node::FEATURES,
+    survey::{Survey, survey},
+};
 use crate::{actuated::Actuated, log_files::LogFiles, node::Inventory, observer::Observer};
 
 /// The kubelet's settings that concern the runtime. The default is the kubelet's.
@@ -99,7 +114,13 @@ pub struct CriRuntime {
     enforcement: OnceCell<Arc<Enforcement>>,
     image_directory: OnceCell<PathBuf>,
     inventory: Mutex<Inventory>,
+    live_logs: LiveLogs,
+    /// When each image, by its id, was last found for a container.
+    images_asked_for: Mutex<HashMap<String, Instant>>,
     monitor: OnceLock<AbortOnDropHandle<()>>,
+    /// A change to a cgroup holds a thread while systemd answers, and a stuck systemd must not hold them all.
+    cgroup_turns: Semaphore,
+    shutting_down: AtomicBool,
 }
 
 impl CriRuntime {
@@ -121,7 +142,16 @@ impl CriRuntime {
             enforcement: OnceCell::new(),
             image_directory: OnceCell::new(),
             inventory: Mutex::default(),
+            live_logs: LiveLogs::default(),
+            images_asked_for: Mutex::default(),
             monitor: OnceLock::new(),
+            cgroup_turns: Semaphore::new(4),
+            shutting_down: AtomicBool::new(false),
         })
+    }
+
+    /// While this is set, new pods are rejected.
+    pub fn set_shutting_down(&self, shutting_down: bool) {
+        self.shutting_down.store(shutting_down, Ordering::Relaxed);
     }
 }
