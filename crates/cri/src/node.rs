@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use ferrolet_backend::{
     ByteStream, Capabilities, ContainerTarget, Error, Feature, Health, LogOptions, NodeBackend, NodeDescription,
-    Notifier, PodExt, PodUid, Relay, Result, StreamChoice,
+    Notifier, PodExt, Relay, Result, StreamChoice,
     api::{ContainerImage, NodeRuntimeHandler, NodeRuntimeHandlerFeatures, Pod},
     async_trait,
     stats::{Detail, Summary},
@@ -12,7 +12,6 @@ use ferrolet_backend::{
 use ferrolet_formats::prometheus::Page;
 use ferrolet_linux::{Enforcement, cgroups::CgroupDriver};
 use ferrolet_storage::{blocking, logs};
-use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Code;
 
@@ -26,6 +25,19 @@ use crate::{
 
 /// A description waits no longer for the runtime, and then repeats what it said last.
 const INVENTORY_WAIT: Duration = Duration::from_secs(2);
+
+/// All that pods can ask of a node with a CRI runtime, the core's own features apart.
+pub const FEATURES: &[Feature] = &[
+    Feature::ExecActions,
+    Feature::EphemeralContainers,
+    Feature::FileVolumes,
+    Feature::EmptyDirVolumes,
+    Feature::HostPathVolumes,
+    Feature::PersistentVolumes,
+    Feature::Resize,
+    Feature::HostAccess,
+    Feature::UserNamespaces,
+];
 
 /// The runtime's part of the node's description.
 #[derive(Default)]
@@ -41,11 +53,6 @@ impl CriRuntime {
     pub async fn name(&self) -> Result<&str> {
         let ask = async || self.client.call_within(version_request(), PATIENCE).await.map(|answer| answer.runtime_name);
         Ok(self.name.get_or_try_init(ask).await?)
-    }
-
-    /// Measures these pods' local volumes, logs and writable layers now, for the stats that follow.
-    pub async fn measure_disks(&self, pods: &[PodUid]) {
-        self.meter.measure_disks(pods).await;
     }
 
     /// The cgroup tree, set up on first use for the runtime's own driver if it names one.
@@ -66,7 +73,7 @@ impl CriRuntime {
         self.enforcement.get_or_try_init(set_up).await.cloned()
     }
 
-    async fn image_directory(&self) -> Result<PathBuf> {
+    pub(crate) async fn image_directory(&self) -> Result<PathBuf> {
         let ask = async || -> Result<_> {
             let answer = self.client.call_within(ImageFsInfoRequest {}, PATIENCE).await?;
             let named = answer.image_filesystems.into_iter().find_map(|usage| usage.fs_id);
@@ -111,7 +118,7 @@ impl CriRuntime {
     }
 }
 
-fn version_request() -> VersionRequest {
+pub fn version_request() -> VersionRequest {
     VersionRequest { version: "0.1.0".into() }
 }
 
@@ -133,7 +140,6 @@ impl NodeBackend for CriRuntime {
     }
 
     fn capabilities(&self) -> Capabilities {
-        use Feature::*;
         Capabilities {
             runtime_name: self.name.get().cloned().unwrap_or_default(),
             notifies: true,
@@ -141,17 +147,7 @@ impl NodeBackend for CriRuntime {
             sandboxes: true,
             images: true,
             probes: false,
-            features: vec![
-                ExecActions,
-                EphemeralContainers,
-                FileVolumes,
-                EmptyDirVolumes,
-                HostPathVolumes,
-                PersistentVolumes,
-                Resize,
-                HostAccess,
-                UserNamespaces,
-            ],
+            features: FEATURES.to_vec(),
         }
     }
 
@@ -163,9 +159,8 @@ impl NodeBackend for CriRuntime {
 
     async fn ping(&self) -> Result<Health> {
         let network_problem = health::network_problem(&self.client).await?;
-        let (_, _, images) = tokio::try_join!(self.name(), self.enforcement(), self.image_directory())?;
-        let (host, now) = (self.host.clone(), Instant::now());
-        Ok(Health { network_problem, pressure: blocking(move || host.pressure(&images, now)).await? })
+        tokio::try_join!(self.name(), self.enforcement())?;
+        Ok(Health { network_problem, ..Health::default() })
     }
 
     async fn set_pod_cidrs(&self, cidrs: &[String]) -> Result<()> {

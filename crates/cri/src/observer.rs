@@ -84,26 +84,8 @@ impl Observer {
 
     /// Every pod that has a sandbox or a container.
     pub async fn pods(&self) -> Result<BTreeMap<PodUid, HeldPod>, CallError> {
-        let (mut sandboxes, containers) = self.list(Labels::new()).await?;
-        sandboxes.sort_by_key(|sandbox| sandbox.metadata.as_ref().map(|metadata| metadata.attempt));
-        let mut pods = BTreeMap::<PodUid, HeldPod>::new();
-        let mut note = |labels: &Labels, running: bool, annotations: Option<&Labels>| {
-            let Some(pod) = labels::owner(labels) else { return };
-            let held = pods.entry(pod.uid.clone()).or_insert(HeldPod { pod, ..HeldPod::default() });
-            held.running |= running;
-            if let Some(annotations) =
-                annotations.filter(|all| all.get(SOURCE_ANNOTATION).is_some_and(|source| source != "api"))
-            {
-                held.annotations = annotations.clone();
-            }
-        };
-        for sandbox in &sandboxes {
-            note(&sandbox.labels, sandbox.state() == PodSandboxState::SandboxReady, Some(&sandbox.annotations));
-        }
-        for container in &containers {
-            note(&container.labels, container.state() != api::ContainerState::ContainerExited, None);
-        }
-        Ok(pods)
+        let (sandboxes, containers) = self.list(Labels::new()).await?;
+        Ok(held_pods(sandboxes, &containers))
     }
 
     /// A pod's ready sandbox, as last observed.
@@ -226,4 +208,27 @@ impl Observer {
             notifier.pod_changed(&pod);
         })))
     }
+}
+
+/// The pods that these sandboxes and containers belong to.
+pub fn held_pods(mut sandboxes: Vec<api::PodSandbox>, containers: &[api::Container]) -> BTreeMap<PodUid, HeldPod> {
+    sandboxes.sort_by_key(|sandbox| sandbox.metadata.as_ref().map(|metadata| metadata.attempt));
+    let mut pods = BTreeMap::<PodUid, HeldPod>::new();
+    let mut note = |labels: &Labels, running: bool, annotations: Option<&Labels>| {
+        let Some(pod) = labels::owner(labels) else { return };
+        let held = pods.entry(pod.uid.clone()).or_insert(HeldPod { pod, ..HeldPod::default() });
+        held.running |= running;
+        if let Some(annotations) =
+            annotations.filter(|all| all.get(SOURCE_ANNOTATION).is_some_and(|source| source != "api"))
+        {
+            held.annotations = annotations.clone();
+        }
+    };
+    for sandbox in &sandboxes {
+        note(&sandbox.labels, sandbox.state() == PodSandboxState::SandboxReady, Some(&sandbox.annotations));
+    }
+    for container in containers {
+        note(&container.labels, container.state() != api::ContainerState::ContainerExited, None);
+    }
+    pods
 }

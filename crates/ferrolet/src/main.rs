@@ -1,15 +1,25 @@
 //! The `ferrolet` program. Without a subcommand it is a kubelet.
 
+mod doctor;
 mod kubelet;
 mod logging;
 mod process;
+mod virtual_node;
 
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    if let Some(code) = ferrolet_process::helper_main() {
+        return code;
+    }
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
-    match kubelet::main(arguments) {
-        Ok(()) => ExitCode::SUCCESS,
+    let outcome = match arguments.first().and_then(|first| first.to_str()) {
+        Some("virtual") => virtual_node::main(&arguments[1..]).map(|()| ExitCode::SUCCESS),
+        Some("doctor") => doctor::main(arguments[1..].to_vec()),
+        _ => kubelet::main(arguments).map(|()| ExitCode::SUCCESS),
+    };
+    match outcome {
+        Ok(code) => code,
         Err(error) => {
             eprintln!("ferrolet: {}", ferrolet_backend::error_chain(&*error));
             ExitCode::FAILURE

@@ -32,8 +32,7 @@ pub struct HostAdmission {
 impl HostAdmission {
     /// Fails if one of `allowedUnsafeSysctls` would let a pod change the whole node.
     pub fn new(unsafe_sysctls: &[String], kernel_version: &str, apparmor: bool) -> Result<Self, String> {
-        let mut numbers = kernel_version.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
-        let kernel = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+        let kernel = crate::machine::kernel_release(kernel_version);
         let safe = SAFE_SYSCTLS.into_iter().filter(|(_, since)| kernel >= *since).map(|(name, _)| name);
         let allowed_sysctls: Vec<_> = safe.chain(unsafe_sysctls.iter().map(String::as_str)).map(dotted).collect();
         match allowed_sysctls.iter().find(|pattern| namespace_of(pattern).is_none()) {

@@ -160,6 +160,12 @@ pub fn system_info(size: &Size) -> NodeSystemInfo {
     }
 }
 
+/// The major and minor number of a kernel's version.
+pub fn kernel_release(version: &str) -> (u32, u32) {
+    let mut numbers = version.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}
+
 /// Whether the kernel enforces AppArmor profiles.
 pub fn has_apparmor() -> bool {
     Path::new("/sys/kernel/security/apparmor").exists()

@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::Pod;
 
 use crate::manifest::{Contents, Manifest};
 use crate::store::{Record, Store};
-use crate::{Host, Source};
+use crate::{Host, Preview, Source};
 
 /// What one file or URL holds now.
 #[derive(Debug)]
@@ -53,9 +53,30 @@ pub(crate) struct Catalog {
 }
 
 impl Catalog {
-    pub(crate) fn open(source: Source, mut host: Host) -> Self {
+    pub(crate) fn open(source: Source, host: Host) -> Self {
+        let stored = Store::new(&host, source).load().inspect_err(|error| tracing::warn!("static pods: {error}"));
+        Self::new(source, host, stored.unwrap_or_default())
+    }
+
+    pub(crate) fn preview(source: Source, host: Host, readings: Result<Vec<Reading>, String>) -> Preview {
+        let stored = Store::new(&host, source).read().unwrap_or_default();
+        let (catalog, mut problems) = (Self::new(source, host, stored), BTreeSet::new());
+        let readings = match readings {
+            Ok(readings) => readings,
+            Err(problem) => return Preview { problems: vec![problem], ..Preview::default() },
+        };
+        let pods: Vec<_> = catalog.choose(&readings, &mut problems).into_iter().map(|entry| entry.pod).collect();
+        let manifests = readings.iter().flat_map(|reading| match &reading.outcome {
+            Outcome::Good(contents) => &contents.manifests[..],
+            _ => &[],
+        });
+        let own: BTreeSet<_> = manifests.map(|manifest| manifest.hash(source, catalog.node_name())).collect();
+        let with_own_uid = pods.iter().filter(|pod| own.contains(pod.uid())).cloned().collect();
+        Preview { pods, with_own_uid, problems: problems.into_iter().collect() }
+    }
+
+    fn new(source: Source, mut host: Host, stored: Vec<(Record, Manifest)>) -> Self {
         let store = Store::new(&host, source);
-        let stored = store.load().inspect_err(|error| tracing::warn!("static pods: {error}")).unwrap_or_default();
         let entry = |(record, manifest): (Record, Manifest)| Entry {
             pod: manifest.pod_with(&record.uid, &now()).into(),
             record,

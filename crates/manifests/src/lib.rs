@@ -12,6 +12,7 @@ mod changes;
 mod directory;
 mod fetch;
 mod manifest;
+mod preview;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 pub use directory::watch_path;
 use futures_util::stream::BoxStream;
 use k8s_openapi::api::core::v1::Pod;
+pub use preview::{Preview, preview_path};
 pub use url::{UrlError, watch_url};
 
 /// The annotation that holds a static pod's UID. kubeadm watches it on the mirror pod to see an upgrade happen.

@@ -4,7 +4,7 @@
 
 use std::fs;
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use ferrolet_backend::error_chain;
 use ferrolet_storage::{make_dirs, replace_file};
@@ -50,7 +50,7 @@ impl Store {
     /// The stored pods. A file that cannot be used is set aside, and the error says so.
     pub(crate) fn load(&self) -> Result<Vec<(Record, Manifest)>, String> {
         let path = self.path();
-        self.read(&path).map_err(|cause| {
+        self.read().map_err(|cause| {
             let aside = path.with_extension("json.damaged");
             match fs::rename(&path, &aside) {
                 Ok(()) => format!("{}: {cause}; set aside as {}", path.display(), aside.display()),
@@ -59,8 +59,8 @@ impl Store {
         })
     }
 
-    fn read(&self, path: &Path) -> Result<Vec<(Record, Manifest)>, Box<dyn std::error::Error>> {
-        let state: State = match fs::read(path) {
+    pub(crate) fn read(&self) -> Result<Vec<(Record, Manifest)>, Box<dyn std::error::Error>> {
+        let state: State = match fs::read(self.path()) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             bytes => serde_json::from_slice(&bytes?)?,
         };

@@ -33,6 +33,10 @@ pub enum Backend {
 }
 
 impl Backend {
+    /// What the node itself does for a backend that starts and stops containers.
+    pub const CORE_FEATURES: [Feature; 4] =
+        [Feature::InitContainers, Feature::Sidecars, Feature::Probes, Feature::Hooks];
+
     /// A backend that starts and stops containers, and leaves the rest to the node.
     pub fn containers(runtime: impl ContainerRuntime) -> Self {
         Self::Containers(Arc::new(runtime))
@@ -54,7 +58,7 @@ impl Backend {
     pub(crate) fn capabilities(&self) -> Capabilities {
         let mut capabilities = self.node().capabilities();
         if let Self::Containers(_) = self {
-            capabilities.features.extend([Feature::InitContainers, Feature::Sidecars, Feature::Probes, Feature::Hooks]);
+            capabilities.features.extend(Self::CORE_FEATURES);
         }
         capabilities
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use ferrolet_backend::ContainerRuntime;
+use ferrolet_backend::{ContainerRuntime, HeldPod};
 use ferrolet_config::Settings;
 use ferrolet_cri::CriRuntime;
 use ferrolet_manifests::{Host, RunningSandbox, StaticPods, watch_path, watch_url};
@@ -40,13 +40,7 @@ fn source(
     let pods = async move {
         for failures in 1.. {
             if let Ok(held) = runtime.pods().await {
-                let running = held.into_iter().filter(|held| held.running).map(|held| RunningSandbox {
-                    namespace: held.pod.namespace,
-                    name: held.pod.name,
-                    uid: held.pod.uid.to_string(),
-                    annotations: held.annotations,
-                });
-                host.running = running.collect();
+                host.running = running(held);
                 break;
             }
             tokio::time::sleep(Backoff::OUTAGE.after(failures)).await;
@@ -54,4 +48,15 @@ fn source(
         watch(host)
     };
     StaticSource { name, pods: pods.flatten_stream().boxed() }
+}
+
+/// The pods that run, as a source wants to know them.
+pub fn running(held: Vec<HeldPod>) -> Vec<RunningSandbox> {
+    let sandbox = |held: HeldPod| RunningSandbox {
+        namespace: held.pod.namespace,
+        name: held.pod.name,
+        uid: held.pod.uid.to_string(),
+        annotations: held.annotations,
+    };
+    held.into_iter().filter(|held| held.running).map(sandbox).collect()
 }

@@ -1,0 +1,57 @@
+//! A look at a runtime that another agent may be driving. It makes no call that changes anything.
+
+use std::collections::BTreeMap;
+
+use ferrolet_backend::{Error, HeldPod, PodUid, Result};
+use tonic::Code;
+
+use crate::{
+    Client, CriSettings,
+    api::{ContainerState, ListContainersRequest, ListPodSandboxRequest, StatusRequest},
+    health, labels,
+    node::version_request,
+    observer::held_pods,
+    status,
+};
+
+/// What a runtime is, and what it holds.
+#[derive(Debug)]
+pub struct Survey {
+    /// Its name and version.
+    pub version: String,
+    /// Why pods cannot get a network.
+    pub network_problem: Option<String>,
+    /// Whether it enforces `supplementalGroupsPolicy: Strict`.
+    pub supplemental_groups_policy: bool,
+    /// The pods that it has sandboxes or containers of.
+    pub pods: Vec<HeldPod>,
+    /// The hash that each running container was started with, by pod and container name.
+    pub hashes: BTreeMap<(PodUid, String), u32>,
+}
+
+/// Asks the runtime of `settings`.
+pub async fn survey(settings: &CriSettings) -> Result<Survey> {
+    let client = Client::new(settings).map_err(Error::failed)?;
+    let network_problem = health::network_problem(&client).await?;
+    let (version, status, sandboxes, containers) = tokio::try_join!(
+        client.call(version_request()),
+        client.call(StatusRequest {}),
+        client.call(ListPodSandboxRequest::default()),
+        client.call(ListContainersRequest::default()),
+    )?;
+    let mut hashes = BTreeMap::new();
+    for listed in containers.containers.iter().filter(|listed| listed.state() == ContainerState::ContainerRunning) {
+        let facts = match status::container_facts(&client, listed, true).await {
+            Err(error) if error.is(Code::NotFound) => continue,
+            facts => facts?,
+        };
+        hashes.extend(labels::owner(&listed.labels).zip(facts.hash).map(|(pod, hash)| ((pod.uid, facts.name), hash)));
+    }
+    Ok(Survey {
+        version: format!("{} {}", version.runtime_name, version.runtime_version),
+        network_problem,
+        supplemental_groups_policy: status.features.is_some_and(|features| features.supplemental_groups_policy),
+        pods: held_pods(sandboxes.items, &containers.containers).into_values().collect(),
+        hashes,
+    })
+}
