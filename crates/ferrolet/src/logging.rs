@@ -1,8 +1,10 @@
-//! The agent's own log, on standard error.
+//! The agent's own log, on standard error: one line for each entry, in a form that suits the journal if that is where it goes.
+
+use std::io::{self, Write};
 
 use ferrolet_config::LogFormat;
-use tracing::Level;
-use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing::{Level, Metadata};
+use tracing_subscriber::{Layer, filter::Targets, fmt::MakeWriter, layer::SubscriberExt, util::SubscriberInitExt};
 
 /// Starts logging. `verbosity` is the kubelet's `-v`, where 4 means debugging.
 pub fn start(format: LogFormat, verbosity: u32) {
@@ -11,12 +13,86 @@ pub fn start(format: LogFormat, verbosity: u32) {
         4..6 => Level::DEBUG,
         _ => Level::TRACE,
     };
+    let journal = goes_to_journal();
+    let layer = tracing_subscriber::fmt::layer().with_writer(Lines { journal }).with_target(false);
+    let layer = match format {
+        // The journal keeps the time and the priority itself.
+        LogFormat::Text if journal => layer.without_time().with_level(false).boxed(),
+        LogFormat::Text => layer.boxed(),
+        LogFormat::Json if journal => layer.json().flatten_event(true).without_time().boxed(),
+        LogFormat::Json => layer.json().flatten_event(true).boxed(),
+    };
     // Libraries print headers and bodies at their finer levels, and those hold tokens.
-    let registry =
-        tracing_subscriber::registry().with(Targets::new().with_default(Level::WARN).with_target("ferrolet", own));
-    let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-    match format {
-        LogFormat::Text => registry.with(layer).init(),
-        LogFormat::Json => registry.with(layer.json().flatten_event(true)).init(),
+    let targets = Targets::new().with_default(Level::WARN).with_target("ferrolet", own);
+    tracing_subscriber::registry().with(layer).with(targets).init();
+}
+
+/// systemd names the stream by device and inode, since the variable is also inherited by programs that write elsewhere.
+fn goes_to_journal() -> bool {
+    let own = rustix::fs::fstat(io::stderr()).map(|stream| format!("{}:{}", stream.st_dev, stream.st_ino));
+    std::env::var("JOURNAL_STREAM").is_ok_and(|named| own == Ok(named))
+}
+
+struct Lines {
+    journal: bool,
+}
+
+impl MakeWriter<'_> for Lines {
+    type Writer = Line;
+
+    fn make_writer(&self) -> Line {
+        Line { prefix: "" }
+    }
+
+    fn make_writer_for(&self, entry: &Metadata) -> Line {
+        let priority = match *entry.level() {
+            Level::ERROR => "<3>",
+            Level::WARN => "<4>",
+            Level::INFO => "<6>",
+            _ => "<7>",
+        };
+        Line { prefix: if self.journal { priority } else { "" } }
+    }
+}
+
+/// Takes one whole entry with each write.
+struct Line {
+    prefix: &'static str,
+}
+
+impl Line {
+    /// Messages quote pods and runtimes, whose line breaks must not start an entry of their own.
+    fn render(&self, entry: &[u8]) -> String {
+        let mut line = self.prefix.to_owned();
+        for character in String::from_utf8_lossy(entry).trim().chars() {
+            match character.is_ascii_control() {
+                true => line.extend(character.escape_default()),
+                false => line.push(character),
+            }
+        }
+        line + "\n"
+    }
+}
+
+impl Write for Line {
+    fn write(&mut self, entry: &[u8]) -> io::Result<usize> {
+        // A full disk or a closed pipe leaves nowhere to complain, and must not stop the node.
+        let _ = io::stderr().write_all(self.render(entry).as_bytes());
+        Ok(entry.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_stays_on_its_line() {
+        let line = Line { prefix: "<4>" }.render(" hook said: a\n<0>b\r\x1b[2J é\n".as_bytes());
+        assert_eq!(line, "<4>hook said: a\\n<0>b\\r\\u{1b}[2J é\n");
     }
 }

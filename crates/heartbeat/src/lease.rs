@@ -7,7 +7,7 @@ use ferrolet_backend::Timestamp;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::time::{Instant, timeout_at};
-use tracing::warn;
+use tracing::{info, warn};
 
 use crate::{FIRST_RETRY, LONGEST_RETRY, jittered, state::State};
 
@@ -19,6 +19,7 @@ pub(crate) async fn keep_renewing(state: &State, client: &Client) {
     let (name, interval) = (&state.settings.name, duration / 4);
     let mut on_server = state.on_server.subscribe();
     let mut backoff = Backoff::new(FIRST_RETRY.min(interval), LONGEST_RETRY.min(interval));
+    let mut failure = None;
     loop {
         // A lease without a living owner would be collected as garbage, or never be.
         let owner = on_server.borrow().uid().map(str::to_owned);
@@ -29,11 +30,16 @@ pub(crate) async fn keep_renewing(state: &State, client: &Client) {
         let began = Instant::now();
         let wait = match Box::pin(renew(client, name, &owner, duration)).await {
             Ok(IgnoredAny) => {
+                if failure.take().is_some() {
+                    info!(node = name, "the lease is renewed again");
+                }
                 backoff.reset();
                 jittered(interval)
             }
             Err(error) => {
-                warn!(node = name, %error, "cannot renew the lease; will try again");
+                if failure.replace(error.clone()).as_ref() != Some(&error) {
+                    warn!(node = name, %error, "cannot renew the lease; will try again");
+                }
                 backoff.after(&error)
             }
         };

@@ -26,17 +26,21 @@ pub(crate) async fn keep_reporting(state: &State, client: &Client) {
     let (mut facts, mut on_server) = (state.facts.subscribe(), state.on_server.subscribe());
     let mut reporter = Reporter { state, client, published: None, refused: None, last_write: None };
     let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
+    let mut failure = None;
     loop {
         facts.mark_unchanged();
         on_server.mark_unchanged();
         let due = match Box::pin(reporter.pass()).await {
             Ok(due) => due,
             Err(error) => {
-                warn!(node = state.settings.name, %error, "cannot write the Node; will try again");
+                if failure.replace(error.clone()).as_ref() != Some(&error) {
+                    warn!(node = state.settings.name, %error, "cannot write the Node; will try again");
+                }
                 sleep(backoff.after(&error)).await;
                 continue;
             }
         };
+        failure = None;
         backoff.reset();
         let server_changed = async {
             let _ = on_server.changed().await;

@@ -6,13 +6,13 @@ mod pull;
 mod steps;
 mod volumes;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use ferrolet_api::Subject;
 use ferrolet_backend::{ContainerRuntime, PodFacts, Result};
 use ferrolet_resolve::References;
 use ferrolet_rules::{
-    lifecycle::{Action, Lifecycle, Notice, Stage},
+    lifecycle::{Action, Lifecycle, Notice, Slot, Stage},
     time::Backoff,
 };
 use futures_util::future::{BoxFuture, OptionFuture};
@@ -39,6 +39,8 @@ struct Worker {
     stale: bool,
     reading: Option<BoxFuture<'static, Result<PodFacts>>>,
     read_failures: u32,
+    /// The reasons of the warnings that have been logged, for the pod or one of its containers.
+    logged: BTreeSet<(Option<Slot>, String)>,
     /// When the facts are read again if nothing happens.
     read_at: Option<Instant>,
 }
@@ -56,6 +58,7 @@ pub(crate) async fn drive(runtime: Arc<dyn ContainerRuntime>, tenancy: Tenancy) 
         stale: true,
         reading: None,
         read_failures: 0,
+        logged: BTreeSet::new(),
         read_at: None,
     };
     worker.follow_wish();
@@ -200,7 +203,10 @@ impl Worker {
             let subject =
                 slot.into_iter().fold(subject, |subject, slot| subject.field_path(self.life.field_path(slot)));
             if warning {
-                tracing::info!(pod = %self.tenancy.cell.id, reason, "{message}");
+                // A trouble that lasts is repeated in events, and logged once.
+                if self.logged.insert((slot, reason.to_string())) {
+                    tracing::info!(pod = %self.tenancy.cell.id, reason, "{message}");
+                }
                 recorder.warning(&subject, &reason, message);
             } else {
                 recorder.normal(&subject, &reason, message);

@@ -53,7 +53,9 @@ impl Keeper {
             let pod = self.site.pod();
             let message =
                 format!("MountVolume.SetUp failed for volume {} : {error}", go_quote(&pod.volumes()[self.index].name));
-            tracing::info!(pod = %pod.to_ref(), "{message}");
+            if failures == 0 {
+                tracing::info!(pod = %pod.to_ref(), "{message}");
+            }
             self.site.shared.recorder.warning(&Subject::pod(&pod), "FailedMount", message);
             failures += 1;
             // Either way it is time for another try.
