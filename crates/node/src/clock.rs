@@ -14,6 +14,8 @@ pub enum Clock {
     System,
     /// One that showed this time at this instant and follows tokio's clock, so that a test can pause both.
     Anchored(Timestamp, Instant),
+    /// Whatever this function says, so that a test can step it.
+    Given(fn() -> Timestamp),
 }
 
 impl Clock {
@@ -21,6 +23,7 @@ impl Clock {
         let instant = Instant::now();
         let wall = match self {
             Self::System => Timestamp::now(),
+            Self::Given(read) => read(),
             Self::Anchored(wall, at) => wall.checked_add(instant - at).unwrap_or(Timestamp::MAX),
         };
         Now { wall, instant }

@@ -15,6 +15,7 @@ use ferrolet_rules::{
     resources::amounts,
     status::{PodView, RESIZE_IN_PROGRESS, Surroundings, container_statuses, has_condition, is_terminal, own_part},
     stop::{Failure, Stop, time_to_deadline},
+    time::Now,
 };
 use tokio::{sync::watch, time::Instant};
 
@@ -41,6 +42,8 @@ pub(crate) struct Tenancy {
     previous: Arc<PodStatus>,
     /// Whether the published status has been seen. A static pod's comes late, with its mirror.
     informed: bool,
+    /// When this agent took the pod on.
+    began: Now,
     deadline: Option<Instant>,
     deadline_announced: bool,
 }
@@ -65,6 +68,7 @@ impl Tenancy {
             resize_pending: None,
             previous: Arc::new(wish.pod.status.clone().unwrap_or_default()),
             informed: !wish.pod.is_static(),
+            began: shared.clock.now(),
             deadline: None,
             deadline_announced: false,
             wish,
@@ -157,7 +161,9 @@ impl Tenancy {
         let over = pod.metadata.deletion_timestamp.is_some() || pod.status.as_ref().is_some_and(is_terminal);
         let by_source = (*removed || over).then(|| Stop { forget: *removed, ..Stop::of(pod) });
 
-        let now = self.shared.clock.now();
+        // The wall clock is read once, so that a step of it moves no deadline.
+        let wall = self.began.wall.checked_add(self.began.instant.elapsed()).unwrap_or(self.began.wall);
+        let now = Now { wall, instant: Instant::now() };
         let start = self.previous.start_time.as_ref().map_or(now.wall, |start| start.0);
         let left = time_to_deadline(pod, start, now).filter(|_| !is_terminal(&self.previous));
         self.deadline = left.filter(|left| !left.is_zero()).map(|left| now.instant + left);

@@ -1,6 +1,7 @@
 //! The whole core on a paused clock, between an in-process API server and an in-memory runtime.
 
 mod admission;
+mod clock_steps;
 mod interrupts;
 mod lifecycle;
 mod rig;
@@ -8,4 +9,5 @@ mod scenarios;
 mod schedules;
 mod sources;
 mod status;
+mod throttling;
 mod timing;
