@@ -32,20 +32,31 @@ pub struct Cluster {
 impl Cluster {
     /// Installs what is missing, starts everything but the agent, and waits until pods can be created.
     pub fn up() -> Result<Self> {
-        require_root()?;
-        let sandbox = Sandbox::create(&Tools::ensure()?)?;
-        fs::create_dir(log_directory(&sandbox))?;
-        let authority = Authority::new()?;
-        let admin = authority.administrator("admin")?;
-        sandbox.write(ADMIN_KUBECONFIG, authority.kubeconfig(&admin))?;
-        let api = Api::new(Client::https(sandbox.network(), address(NODE_IP, API_PORT)?, Some(&admin))?);
-        let cluster = Self { services: Services::default(), sandbox, authority, admin, api, guest: None };
-
+        let cluster = Self::machine()?;
+        cluster.write(ADMIN_KUBECONFIG, cluster.authority.kubeconfig(&cluster.admin))?;
         control_plane::start_api_server(&cluster)?;
         runtime::start(&cluster)?;
         images::publish(&cluster)?;
         control_plane::start_controllers(&cluster)?;
         Ok(cluster)
+    }
+
+    /// Only containerd and the registries, for an installer to make a cluster on. [`Self::api`] leads nowhere.
+    pub fn without_control_plane() -> Result<Self> {
+        let cluster = Self::machine()?;
+        runtime::start(&cluster)?;
+        images::publish(&cluster)?;
+        Ok(cluster)
+    }
+
+    fn machine() -> Result<Self> {
+        require_root()?;
+        let sandbox = Sandbox::create(&Tools::ensure()?)?;
+        fs::create_dir(log_directory(&sandbox))?;
+        let authority = Authority::new()?;
+        let admin = authority.administrator("admin")?;
+        let api = Api::new(Client::https(sandbox.network(), address(NODE_IP, API_PORT)?, Some(&admin))?);
+        Ok(Self { services: Services::default(), sandbox, authority, admin, api, guest: None })
     }
 
     /// The API server, as an administrator.

@@ -1,5 +1,6 @@
 //! The test images, built from the host's static busybox, and the two registries that serve them.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
 use std::process::Command;
@@ -77,21 +78,43 @@ impl Cluster {
 
     /// Pushes busybox's files as `reference`, with these fields of an OCI image's `config`.
     pub fn push_image(&self, reference: &str, config: Value) -> Result<()> {
+        self.push_layers(reference, config, None)
+    }
+
+    /// Pushes busybox's files as `reference`, with one of the cluster's programs in `/bin` and the libraries it needs.
+    pub fn push_program(&self, reference: &str, program: &str) -> Result<()> {
+        let mut archive = tar::Builder::new(Vec::new());
+        archive.append_path_with_name(self.tool(program), format!("bin/{program}"))?;
+        // ldd does not name the loader of a program that needs nothing else, so a shell stands in for that.
+        let listing = Command::new("ldd").arg(self.tool(program)).arg("/bin/sh").output()?.stdout;
+        let listing = String::from_utf8_lossy(&listing);
+        let libraries = listing.split_whitespace().filter(|word| word.starts_with('/') && !word.ends_with(':'));
+        for library in BTreeSet::from_iter(libraries) {
+            archive.append_path_with_name(library, library.trim_start_matches('/'))?;
+        }
+        self.push_layers(reference, json!({}), Some(&archive.into_inner()?))
+    }
+
+    /// `top` is a tar archive to lay over busybox's files.
+    fn push_layers(&self, reference: &str, config: Value, top: Option<&[u8]>) -> Result<()> {
         let (host, rest) = reference.split_once('/').context("the reference names no registry")?;
         let (repository, tag) = rest.split_once(':').context("the reference has no tag")?;
         let client = registry_client(self, host)?;
+        let mut layers = vec![push_blob(&client, repository, "layer.v1.tar+gzip", &fs::read(self.path(LAYER))?)?];
+        layers.extend(top.map(|top| push_blob(&client, repository, "layer.v1.tar", top)).transpose()?);
+        let diff_ids = Vec::from_iter([self.read(LAYER_DIFF_ID)?].into_iter().chain(top.map(digest)));
         let image = json!({
             "architecture": go_arch(),
             "os": "linux",
             "config": merge(json!({"Env": ["PATH=/bin"]}), config),
-            "rootfs": {"type": "layers", "diff_ids": [self.read(LAYER_DIFF_ID)?]},
+            "rootfs": {"type": "layers", "diff_ids": diff_ids},
         });
         let kind = "application/vnd.oci.image.manifest.v1+json";
         let manifest = json!({
             "schemaVersion": 2,
             "mediaType": kind,
             "config": push_blob(&client, repository, "config.v1+json", image.to_string().as_bytes())?,
-            "layers": [push_blob(&client, repository, "layer.v1.tar+gzip", &fs::read(self.path(LAYER))?)?],
+            "layers": layers,
         });
         let path = format!("/v2/{repository}/manifests/{tag}");
         let answer = client.request("PUT", &path, &[("Content-Type", kind)], manifest.to_string().as_bytes())?;

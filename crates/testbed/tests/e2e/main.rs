@@ -5,12 +5,20 @@
 //! it waits for a later sign of progress and then looks.
 
 mod admission;
+mod certificates;
+mod chaos;
 mod claims;
 mod configuration;
+mod doctor;
 mod environment;
+mod guest;
+mod eviction;
 mod harness;
+mod housekeeping;
 mod images;
+mod kubeadm;
 mod lifecycle;
+mod logging;
 mod network;
 mod node;
 mod outages;
@@ -25,12 +33,17 @@ mod stats;
 mod swap;
 mod termination;
 mod updates;
+mod virtual_nodes;
 mod volumes;
 
 fn main() -> std::process::ExitCode {
     harness::run(&[
+        guest::machine::CASES,
+        guest::kernel::CASES,
+        guest::systemd::CASES,
         // Areas with long waits go first, to overlap with the rest.
         static_pods::CASES,
+        virtual_nodes::CASES,
         termination::CASES,
         lifecycle::CASES,
         images::CASES,
@@ -48,8 +61,15 @@ fn main() -> std::process::ExitCode {
         stats::CASES,
         node::CASES,
         configuration::CASES,
+        eviction::CASES,
+        housekeeping::CASES,
         restart::CASES,
         outages::CASES,
         swap::CASES,
+        certificates::CASES,
+        doctor::CASES,
+        logging::CASES,
+        chaos::CASES,
+        kubeadm::CASES,
     ])
 }

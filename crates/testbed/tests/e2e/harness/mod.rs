@@ -32,6 +32,7 @@ pub struct Case {
     path: &'static str,
     body: fn(&Test) -> Result<()>,
     alone: bool,
+    slow: bool,
     stock_fails: Option<&'static str>,
 }
 
@@ -45,12 +46,17 @@ pub(crate) use case;
 
 impl Case {
     pub const fn new(path: &'static str, body: fn(&Test) -> Result<()>) -> Self {
-        Self { path, body, alone: false, stock_fails: None }
+        Self { path, body, alone: false, slow: false, stock_fails: None }
     }
 
     /// It disturbs the node, so nothing runs beside it and the node is restored after it.
     pub const fn alone(self) -> Self {
         Self { alone: true, ..self }
+    }
+
+    /// It takes too long for every run, so it is skipped unless ignored cases are asked for.
+    pub const fn slow(self) -> Self {
+        Self { slow: true, ..self }
     }
 
     /// The stock kubelet fails it, always or at times, so it is skipped there unless ignored cases are asked for.
@@ -93,7 +99,7 @@ pub fn run(areas: &[&'static [Case]]) -> ExitCode {
             (Some(suite), _) => suite.run(case).map(|()| Completion::Completed).map_err(Into::into),
         });
         // Only flagged when that selects it: flagging it otherwise would skip it without showing the reason.
-        trial.with_ignored_flag(run_ignored && stock_fails.is_some())
+        trial.with_ignored_flag(case.slow || run_ignored && stock_fails.is_some())
     };
     let conclusion = libtest_mimic::run(&arguments, cases.into_iter().map(trial).collect());
     if let Some(suite) = suite.filter(|_| conclusion.has_failed()) {
