@@ -72,6 +72,11 @@ impl NodeHandle {
         self.0.update_facts(|facts| facts.pressure = Some(pressure));
     }
 
+    /// While this is set the node is NotReady, because its machine is going down.
+    pub fn set_shutting_down(&self, shutting_down: bool) {
+        self.0.update_facts(|facts| facts.shutting_down = shutting_down);
+    }
+
     /// Adds a taint, or gives the one of the same key and effect this value. Safe to repeat; other taints stay.
     pub async fn add_taint(&self, taint: Taint) -> Result<(), TaintError> {
         self.edit_taints(&|taints| match taints.iter_mut().find(|other| same_taint(other, &taint)) {

@@ -57,6 +57,7 @@ pub fn event_reason(before: &[NodeCondition], after: &NodeCondition) -> Option<S
 fn ready(facts: &Facts) -> NodeCondition {
     let network = facts.network_problem().map(|problem| format!("container runtime network not ready: {problem}"));
     let (status, reason, message) = match (facts.runtime_problem(), network) {
+        _ if facts.shutting_down => (false, "KubeletNotReady", "node is shutting down".to_owned()),
         (None, None) => (true, "KubeletReady", "kubelet is posting ready status".to_owned()),
         (Some(cause), None) | (None, Some(cause)) => (false, "KubeletNotReady", cause),
         (Some(runtime), Some(network)) => (false, "KubeletNotReady", format!("[{runtime}, {network}]")),
@@ -88,6 +89,7 @@ mod tests {
             description: Reading { value: Some(Arc::default()), failure: None },
             health: Reading { value: Some(health), failure: failure.map(Into::into) },
             pressure: None,
+            shutting_down: false,
         }
     }
 
@@ -104,6 +106,7 @@ mod tests {
             (facts(Some("eof"), None), "False", "container runtime is down: eof"),
             (facts(None, Some("no CNI")), "False", "container runtime network not ready: no CNI"),
             (facts(Some("eof"), Some("no CNI")), "False", both),
+            (Facts { shutting_down: true, ..facts(None, None) }, "False", "node is shutting down"),
         ] {
             let ready = own(&facts, &[], at(0)).pop().unwrap();
             assert_eq!((&*ready.type_, &*ready.status, ready.message.as_deref()), (READY, status, Some(message)));

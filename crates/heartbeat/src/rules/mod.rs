@@ -16,6 +16,7 @@ pub struct Facts {
     pub health: Reading<Health>,
     /// From the eviction loop, once it has spoken.
     pub pressure: Option<Pressure>,
+    pub shutting_down: bool,
 }
 
 /// The state of a question that the backend is asked again and again.

@@ -66,6 +66,7 @@ impl Shutdown {
 
     fn set_shutting_down(&self, shutting_down: bool) {
         self.runtime.set_shutting_down(shutting_down);
+        self.control.node().set_shutting_down(shutting_down);
     }
 
     async fn stop_pods(&self) {
