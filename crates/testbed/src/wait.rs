@@ -17,7 +17,11 @@ pub(crate) fn allow_for_emulation() {
 }
 
 pub(crate) fn patience() -> Duration {
-    PATIENCE * SLOWNESS.load(Ordering::Relaxed)
+    PATIENCE * slowness()
+}
+
+fn slowness() -> u32 {
+    SLOWNESS.load(Ordering::Relaxed)
 }
 
 /// Tries `attempt` until it succeeds. After [`PATIENCE`], its last error is the cause of the failure.
@@ -46,6 +50,6 @@ fn retry<T>(what: &str, limit: Duration, mut attempt: impl FnMut() -> Result<T>)
             outcome => return outcome.with_context(|| format!("waited {limit:?} for {what}")),
         }
         // A pause in proportion to the wait keeps short waits sharp and long ones cheap.
-        sleep((began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500)));
+        sleep((began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500) * slowness()));
     }
 }

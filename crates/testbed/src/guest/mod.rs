@@ -100,15 +100,17 @@ impl Cluster {
 
     fn boot(&self, image: &Image) -> Result<()> {
         let (tree, disk) = (image.tree.display(), image.disk.display());
-        // The kernel has NVMe built in, so it needs no initial RAM disk.
+        // The kernel has NVMe built in, so it needs no initial RAM disk. Newer CPUs' ways to copy memory are slow to
+        // emulate, and so is clearing it.
         let machine = format!(
             "-L {tree}/usr/share/qemu -L {tree}/usr/share/seabios -nodefaults -display none -serial stdio
-            -machine q35 -accel tcg -cpu max,la57=off -smp 1 -m 2048 -device virtio-rng-pci
+            -machine q35 -accel tcg -cpu Nehalem -smp 1 -m 2048 -device virtio-rng-pci
             -snapshot -drive file={disk},format=raw,if=none,id=root -device nvme,drive=root,serial=root
             -netdev tap,id=net,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=net,romfile=
             -kernel {tree}/vmlinuz -append"
         );
         let kernel = "root=/dev/nvme0n1 rw rootwait console=ttyS0 net.ifnames=0 mitigations=off quiet \
+                      init_on_alloc=0 transparent_hugepage=never audit=0 preempt=none \
                       systemd.default_timeout_start_sec=600";
         let arguments = machine.split_whitespace().chain([kernel]).map(Into::into);
         let qemu = self.service("qemu");

@@ -79,7 +79,13 @@ impl Unit<'_> {
     }
 
     pub(crate) fn is_running(&self) -> Result<bool> {
-        Ok(self.shell.run(&self.main_pid())?.trim() != "0")
+        // Waits ask this over and over, and `systemctl` takes seconds to start.
+        let members = format!("/sys/fs/cgroup/system.slice/{}/cgroup.procs", self.name);
+        Ok(!self
+            .shell
+            .run(&format!("[ ! -e {members} ] || {{ read pid <{members} || true; echo $pid; }}"))?
+            .trim()
+            .is_empty())
     }
 
     pub(crate) fn log(&self) -> String {

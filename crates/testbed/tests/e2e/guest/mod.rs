@@ -11,7 +11,8 @@ pub const SELECTION: &[&str] = &[
     "eviction::storage_",
     "resources::",
     "restart::running_pods_are_adopted",
-    "stats::",
+    "stats::figures_",
+    "stats::series_",
     "swap::",
     "updates::resize_",
 ];
