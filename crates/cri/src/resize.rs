@@ -85,6 +85,7 @@ impl CriRuntime {
         work: impl FnOnce(&PodCgroups, &Pod, &Limits) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let (enforcement, pod) = (self.enforcement().await?, pod.clone());
+        let _turn = self.cgroup_turns.acquire().await;
         blocking(move || {
             enforcement.cgroups.as_ref().map_or(Ok(()), |cgroups| work(cgroups, &pod, &enforcement.policy.pod(&pod)))
         })

@@ -1,6 +1,9 @@
 //! The calls of the node, each handed to the module that owns its subject.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use ferrolet_backend::{
     ContainerId, ContainerRuntime, ContainerSpec, Error, HeldPod, Image, PodExt, PodFacts, PodRef, PodStorage,
@@ -39,6 +42,7 @@ impl ContainerRuntime for CriRuntime {
         for run in facts.containers.iter_mut().filter(|run| run.is_running()) {
             run.resources = self.actuated.get(&pod.uid, &run.name).map(Box::new);
         }
+        self.list_live_logs(pod, &facts);
         Ok(facts)
     }
 
@@ -59,6 +63,9 @@ impl ContainerRuntime for CriRuntime {
     }
 
     fn admit(&self, pod: &Pod) -> Result<()> {
+        if self.shutting_down.load(Ordering::Relaxed) {
+            return Err(Error::rejected("NodeShutdown", "Pod was rejected as the node is shutting down."));
+        }
         self.host.admission.admit(pod)
     }
 
@@ -71,10 +78,12 @@ impl ContainerRuntime for CriRuntime {
 
     async fn release(&self, pod: &PodRef) -> Result<()> {
         let (enforcement, uid) = (self.enforcement().await?, element(&pod.uid)?.to_owned());
+        let _turn = self.cgroup_turns.acquire().await;
         Ok(blocking(move || enforcement.cgroups.as_ref().map_or(Ok(()), |cgroups| cgroups.remove(&uid))).await?)
     }
 
     async fn forget(&self, pod: &PodRef) -> Result<()> {
+        self.live_logs.set(&pod.uid, Vec::new());
         self.release(pod).await?;
         let (logs, uid) = (self.logs.clone(), pod.uid.clone());
         blocking(move || logs.remove_pod(&uid)).await?;

@@ -1,9 +1,12 @@
 //! The `kubepods` tree: one cgroup for each class of service and one for each pod. The runtime makes the containers'.
 
+mod events;
 mod mount;
 mod name;
+mod systemd;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -12,8 +15,9 @@ use ferrolet_rules::resources::{Bound, CPU, Qos};
 use ferrolet_storage::FileError;
 use parking_lot::Mutex;
 
-use self::name::Names;
+pub(crate) use self::events::MemoryEvents;
 pub use self::{mount::CgroupMount, name::CgroupDriver};
+use self::{name::Names, writer::Writer};
 use crate::spec::{Limits, cpu_shares};
 
 const CLASSES: [Qos; 3] = [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort];
@@ -23,6 +27,7 @@ const CLASSES: [Qos; 3] = [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort];
 pub struct PodCgroups {
     mount: CgroupMount,
     names: Names,
+    writer: Writer,
     burstable: Mutex<Requests>,
 }
 
@@ -36,16 +41,21 @@ struct Requests {
 impl PodCgroups {
     /// Makes or adopts the tree under `root`, and holds all pods together to `limits`.
     pub fn set_up(mount: CgroupMount, driver: CgroupDriver, root: &str, limits: &Limits) -> Result<Self, FileError> {
-        let names = Names::new(driver, root);
+        let (names, writer) = (Names::new(driver, root), Writer::new(mount.clone(), driver));
         for qos in CLASSES {
-            mount.create_parent(&names.class(qos))?;
+            writer.create_parent(&names.class(qos))?;
         }
-        mount.set_shares(&names.class(Qos::BestEffort), cpu_shares(0))?;
+        writer.set_shares(&names.class(Qos::BestEffort), cpu_shares(0))?;
         // The kernel refuses a limit below what running pods use, which is no reason to abandon them.
-        if let Err(error) = mount.set_limits(&names.class(Qos::Guaranteed), limits) {
+        if let Err(error) = writer.set_limits(&names.class(Qos::Guaranteed), limits) {
             tracing::warn!(%error, "pods are not held to the node's allocatable resources");
         }
-        Ok(Self { mount, names, burstable: Mutex::default() })
+        Ok(Self { mount, names, writer, burstable: Mutex::default() })
+    }
+
+    /// Holds all pods together to `limits`.
+    pub fn limit(&self, limits: &Limits) -> Result<(), FileError> {
+        self.writer.set_limits(&self.top(), limits)
     }
 
     /// A pod's cgroup, which is the parent of its containers'.
@@ -71,9 +81,8 @@ impl PodCgroups {
     /// Makes a pod's cgroup. One that is in use is only fitted to `limits` if its containers are not `resizing`.
     pub fn ensure(&self, pod: &Pod, limits: &Limits, resizing: bool) -> Result<(), FileError> {
         let cgroup = self.path(pod);
-        self.mount.create(&cgroup)?;
         if !self.mount.has_children(&cgroup)? {
-            self.mount.set_limits(&cgroup, limits)?;
+            self.writer.create(&cgroup, limits)?;
         } else if !resizing && let Err(error) = self.fit(pod, limits) {
             tracing::warn!(%error, pod = %pod.to_ref(), "the pod's cgroup keeps its old limits");
         }
@@ -86,14 +95,14 @@ impl PodCgroups {
         let [quota, memory] = self.mount.quota_and_memory(&cgroup)?;
         let higher = |old: Option<i64>, new: Option<i64>| Some(old?.max(new?));
         let (cpu_quota, memory) = (higher(quota, limits.cpu_quota), higher(memory, limits.memory));
-        self.mount.set_limits(&cgroup, &Limits { cpu_quota, memory, ..limits.clone() })?;
+        self.writer.set_limits(&cgroup, &Limits { cpu_quota, memory, ..limits.clone() })?;
         self.charge(pod)
     }
 
     /// Sets exactly these limits, unless that would have the pod killed. This comes after the containers have changed.
     pub fn fit(&self, pod: &Pod, limits: &Limits) -> Result<(), Error> {
         self.check_fit(pod, limits)?;
-        Ok(self.mount.set_limits(&self.path(pod), limits)?)
+        Ok(self.writer.set_limits(&self.path(pod), limits)?)
     }
 
     /// Refuses to lower the memory limit to what the pod uses, or further.
@@ -108,7 +117,7 @@ impl PodCgroups {
 
     /// Removes a pod's cgroup, whatever its class.
     pub fn remove(&self, uid: &str) -> Result<(), FileError> {
-        CLASSES.into_iter().try_for_each(|qos| self.mount.remove(&self.names.pod(qos, uid)))?;
+        CLASSES.into_iter().try_for_each(|qos| self.writer.remove(&self.names.pod(qos, uid)))?;
         self.set_request(uid, 0)
     }
 
@@ -134,7 +143,7 @@ impl PodCgroups {
         let old = requests.by_pod.get(uid).copied().unwrap_or(0);
         let total = requests.total - i128::from(old) + i128::from(millicores);
         if total != requests.total || requests.by_pod.is_empty() {
-            self.mount
+            self.writer
                 .set_shares(&self.names.class(Qos::Burstable), cpu_shares(total.try_into().unwrap_or(i64::MAX)))?;
         }
         requests.total = total;

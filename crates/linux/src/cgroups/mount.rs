@@ -6,12 +6,13 @@ use std::{
     time::Duration,
 };
 
+use ferrolet_rules::resources::{Amounts, CPU, MEMORY};
 use ferrolet_storage::{During, FileError, list_dir};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{
     files::{self, failed_with, unless_missing},
-    spec::Limits,
+    spec::{Limits, cpu_shares},
 };
 
 const CONTROLLERS: [&str; 6] = ["cpu", "cpuset", "io", "memory", "hugetlb", "pids"];
@@ -62,6 +63,11 @@ impl CgroupMount {
 
     /// The memory that a cgroup uses and the kernel cannot readily take back, in bytes.
     pub fn working_set(&self, cgroup: &str) -> Result<i64, FileError> {
+        Ok(self.usage_and_working_set(cgroup)?.1)
+    }
+
+    /// All the memory that is charged to a cgroup, and its working set.
+    pub(crate) fn usage_and_working_set(&self, cgroup: &str) -> Result<(i64, i64), FileError> {
         let directory = self.directory("memory", cgroup);
         let stat_path = directory.join("memory.stat");
         let stat = files::read(&stat_path)?;
@@ -75,7 +81,17 @@ impl CgroupMount {
             // The root of a v2 hierarchy has no counter.
             None => stat("anon")? + stat("file")?,
         };
-        Ok((usage - stat(inactive)?).max(0))
+        Ok((usage, (usage - stat(inactive)?).max(0)))
+    }
+
+    /// Holds a cgroup of the host's to those of `cpu`, `memory` and `pid` that are reserved for it.
+    pub fn reserve(&self, cgroup: &str, reserved: &Amounts) -> Result<(), FileError> {
+        reserved.iter().try_for_each(|(resource, amount)| match resource.as_str() {
+            CPU => self.set_shares(cgroup, cpu_shares(*amount)),
+            MEMORY => self.set(cgroup, &format!("memory.{}", self.limit_file()), &amount.to_string()),
+            "pid" => self.set(cgroup, "pids.max", &amount.to_string()),
+            _ => Ok(()),
+        })
     }
 
     /// Whether a cgroup's use of swap can be limited.
@@ -120,7 +136,7 @@ impl CgroupMount {
 
     pub(super) fn set_shares(&self, cgroup: &str, shares: i64) -> Result<(), FileError> {
         match self.unified {
-            true => self.set(cgroup, "cpu.weight", &(1 + (shares - 2) * 9999 / 262_142).to_string()),
+            true => self.set(cgroup, "cpu.weight", &cpu_weight(shares).to_string()),
             false => self.set(cgroup, "cpu.shares", &shares.to_string()),
         }
     }
@@ -170,6 +186,11 @@ impl CgroupMount {
     fn directories(&self, cgroup: &str) -> impl Iterator<Item = PathBuf> {
         self.hierarchies.iter().map(move |hierarchy| within(hierarchy, cgroup))
     }
+}
+
+/// Shares on the scale of cgroup v2.
+pub(super) fn cpu_weight(shares: i64) -> i64 {
+    1 + (shares - 2) * 9999 / 262_142
 }
 
 fn within(hierarchy: &Path, cgroup: &str) -> PathBuf {

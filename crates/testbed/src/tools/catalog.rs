@@ -20,7 +20,15 @@ pub(super) struct Tool {
 pub(super) const TOOLS: &[Tool] = &[
     Tool {
         name: "kubernetes",
-        programs: &["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy", "kubectl"],
+        programs: &[
+            "kube-apiserver",
+            "kube-controller-manager",
+            "kube-scheduler",
+            "kubelet",
+            "kube-proxy",
+            "kubeadm",
+            "kubectl",
+        ],
         suits: is_kubernetes_1_34,
         sources: &[
             Conda(&["kubernetes-server=1.34.3", "kubernetes-node=1.34.3", "kubernetes-client=1.34.3"]),
@@ -86,6 +94,13 @@ pub(super) const TOOLS: &[Tool] = &[
     },
     Tool { name: "iptables", programs: &["iptables"], suits: |_| true, sources: &[DebianInstalled("iptables")] },
 ];
+
+pub(super) const DEBOOTSTRAP: Tool = Tool {
+    name: "debootstrap",
+    programs: &["debootstrap"],
+    suits: |_| true,
+    sources: &[DebianInstalled("debootstrap")],
+};
 
 pub(super) const CNI_PLUGINS: Tool = Tool {
     name: "cni-plugins",

@@ -10,11 +10,11 @@ use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use self::catalog::{CNI_PLUGINS, PROMETHEUS, TOOLS, Tool};
+use self::catalog::{CNI_PLUGINS, DEBOOTSTRAP, PROMETHEUS, TOOLS, Tool};
 use self::install::Installer;
 
 /// Where installed programs are kept. Removing it undoes their installation.
-const CACHE: &str = "/var/cache/ferrolet-testbed";
+pub(crate) const CACHE: &str = "/var/cache/ferrolet-testbed";
 /// Searched after `PATH`, which may lack them: under `sudo` it is often the user's.
 const USUAL_PLACES: [&str; 5] = ["/usr/sbin", "/sbin", "/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"];
 
@@ -43,6 +43,12 @@ impl Tools {
         }
         Ok(())
     }
+}
+
+/// The program that builds a guest, which no other cluster needs.
+pub(crate) fn debootstrap() -> Result<PathBuf> {
+    let _lock = lock_cache()?;
+    Ok(provide(&DEBOOTSTRAP, &mut Installer::default())?.join("debootstrap"))
 }
 
 /// The path of Prometheus. It is no part of a cluster, and is installed when it is first asked for.
