@@ -61,7 +61,10 @@ fn burstable_pod_sums_its_containers(t: &Test) -> Result<()> {
     assert_eq!(pod["status"]["qosClass"], "Burstable");
     // One container without a CPU limit leaves the pod without one.
     assert_eq!(limits(t, &pod, "")?, Limits { cpu_quota: None, memory: Some(96 << 20) });
-    assert_eq!(limits(t, &pod, &container_cgroup(t, &pod))?, Limits { cpu_quota: Some(50_000), memory: Some(64 << 20) });
+    assert_eq!(
+        limits(t, &pod, &container_cgroup(t, &pod))?,
+        Limits { cpu_quota: Some(50_000), memory: Some(64 << 20) }
+    );
     let score: u32 = t.exec("pod", "cat /proc/1/oom_score_adj")?.parse()?;
     assert!((3..=999).contains(&score), "its OOM score adjustment is {score}");
     assert_pod_shares(t, &pod, 102)
