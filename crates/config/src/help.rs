@@ -10,6 +10,7 @@ pub(crate) fn text() -> String {
         "Runs this machine as a Kubernetes node, in place of the kubelet {KUBERNETES_VERSION}.
 
 Usage: ferrolet [--config=FILE] [--kubeconfig=FILE] [FLAG...]
+       ferrolet virtual --provider=process|interlink --nodename=NAME [FLAG...]   (see its --help)
 
 Flags override the drop-ins of --config-dir, which override --config. A name in brackets is the
 flag's field in those files.
