@@ -1,7 +1,7 @@
 //! The kubelet: a node over a CRI runtime on this machine.
 
-mod shutdown;
 mod housekeeping;
+mod shutdown;
 pub mod static_pods;
 pub mod translate;
 

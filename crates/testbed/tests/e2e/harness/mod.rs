@@ -26,7 +26,6 @@ const AGENT_VARIABLE: &str = "FERROLET_E2E_AGENT";
 const PACKAGE_VARIABLE: &str = "FERROLET_E2E_PACKAGE";
 /// Cases mostly wait, so there can be many more of them than cores.
 const CASES_AT_ONCE: usize = 12;
-const CASES_AT_ONCE_ON_A_GUEST: usize = 3;
 
 pub struct Case {
     path: &'static str,
@@ -73,7 +72,8 @@ pub fn run(areas: &[&'static [Case]]) -> ExitCode {
     let mut arguments = Arguments::from_args();
     let package = env::var_os(PACKAGE_VARIABLE).map(PathBuf::from);
     let on_guest = package.is_some();
-    arguments.test_threads.get_or_insert(if on_guest { CASES_AT_ONCE_ON_A_GUEST } else { CASES_AT_ONCE });
+    // A crowded guest misses containerd's own time limits, and containerd then loses exits.
+    arguments.test_threads.get_or_insert(if on_guest { 1 } else { CASES_AT_ONCE });
     let suite = match env::var_os(AGENT_VARIABLE).map(Agent::at).transpose() {
         Ok(agent) => agent.map(|agent| Arc::new(Suite::new(agent, package))),
         Err(error) => {
