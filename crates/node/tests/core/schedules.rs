@@ -201,7 +201,9 @@ fn check(
         let Saboteur { calls, struck, .. } = &*saboteur.lock();
         if let Some((usual, usual_calls)) = usual {
             assert_eq!(outcome.effects, usual.effects);
-            assert!(outcome.ready_spells <= usual.ready_spells, "readiness flapped");
+            // The gap before a new image's run is usually too short to show, and a mishap may lengthen it.
+            let gaps = usual.effects.keys().filter(|line| line.ends_with("pulled app:2")).count();
+            assert!(outcome.ready_spells <= usual.ready_spells + gaps, "readiness flapped");
             assert!(calls.len() <= usual_calls.len() + 40 * struck.len().max(1), "too many calls: {calls:?}");
         }
         (outcome, calls.clone())

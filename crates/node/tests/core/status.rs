@@ -114,3 +114,18 @@ async fn late_calls_never_touch_a_successor_of_the_same_name() {
         rig.until_effect("first", "forgotten").await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_new_image_costs_readiness_only_if_its_run_is_slow_to_come() {
+    for (pull_seconds, unready_after) in [(1, None), (60, Some(2))] {
+        let rig = Rig::new(steady);
+        rig.run("web", plain()).await;
+        rig.spoil("web", Op::Pull, 1, sim::Fault::Delay(secs(pull_seconds)));
+        rig.patch_spec("web", app(json!({"image": "app:2"}), json!({})));
+        let stopped = rig.until_effect("web", "exited app#0 0").await;
+        let first = rig.until_pod("web", "a new status", |pod| summary(pod) != READY).await;
+        let unready = condition(&first, "Ready")["status"] == "False";
+        assert_eq!(unready.then(|| (rig.elapsed() - stopped).as_secs()), unready_after, "{}", summary(&first));
+        rig.until("web", "Running ready app#1:running").await;
+    }
+}

@@ -12,6 +12,8 @@ use crate::{
 
 /// A run that lasts this long ends a crash loop.
 const HEALTHY_RUN: Duration = Duration::from_secs(600);
+/// How long a status goes on showing a run that was stopped for a new image, while its successor is on its way.
+const HANDOVER: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(super) struct Member {
@@ -52,6 +54,8 @@ pub(super) struct Run {
     pub doom: Option<Doom>,
     /// Set at the exit, for the case that the container runs again.
     pub back_off: Option<BackOff>,
+    /// When its end was first seen.
+    pub ended_at: Option<Instant>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -144,6 +148,13 @@ impl Member {
         self.latest.as_ref()?.back_off.filter(|back_off| !self.starts_afresh() && now < back_off.until)
     }
 
+    /// Until when the gap between a run that was stopped for a new image and its successor goes unreported.
+    pub fn handover_until(&self) -> Option<Instant> {
+        let run = self.runs().find(|run| run.facts.state != ContainerState::Created)?;
+        let replaced = run.doom.is_some() && run.facts.hash.is_some_and(|hash| hash != self.hash);
+        run.ended_at.filter(|_| replaced && self.waiting.is_none()).map(|at| at + HANDOVER)
+    }
+
     /// How many early ends count against the run after the latest.
     pub fn crashes_before_next(&self) -> u32 {
         self.latest.as_ref().filter(|_| !self.starts_afresh()).map_or(0, |run| run.crashes_at_exit().saturating_add(1))
@@ -176,6 +187,7 @@ impl Run {
             ready: None,
             doom: None,
             back_off: None,
+            ended_at: None,
         };
         run.update(facts, now);
         run
@@ -187,6 +199,7 @@ impl Run {
             self.since = now.instant.checked_sub(now.since(*started)).unwrap_or(now.instant);
         }
         self.facts = facts;
+        self.ended_at = self.facts.ended().map(|_| self.ended_at.unwrap_or(now.instant));
         self.back_off = self.facts.ended().map(|exit| {
             let delay = Backoff::CONTAINER.after(self.crashes_at_exit());
             let until = now.instant + delay.saturating_sub(now.since(exit.finished));

@@ -34,6 +34,9 @@ impl Lifecycle {
         }
         self.plan_removals(&mut plan);
 
+        if let Some(until) = self.handover_until(now) {
+            plan.wake(until);
+        }
         for at in self.members.iter().filter_map(|member| member.waiting.as_ref()?.backs_off_at) {
             if at > now {
                 plan.wake(at);

@@ -4,7 +4,10 @@ use ferrolet_backend::{ContainerState, Exit, PodExt};
 use ferrolet_formats::GoDuration;
 use tokio::time::Instant;
 
-use super::{Lifecycle, Slot, Stage, member::Run};
+use super::{
+    Lifecycle, Slot, Stage,
+    member::{Member, Run},
+};
 use crate::{
     resize::{Actuation, actuation},
     roster::Role,
@@ -12,7 +15,7 @@ use crate::{
 };
 
 impl Lifecycle {
-    /// The pod as its status should show it, once the runtime has been heard.
+    /// The pod as its status should show it, once the runtime has been heard and unless the last status stands.
     pub fn view(&self, now: Instant) -> Option<PodView<'_>> {
         let failure = self.ending.as_ref().and_then(|ending| ending.stop.failure.as_ref());
         let resizing = self.slots().any(|slot| {
@@ -20,7 +23,7 @@ impl Lifecycle {
                 .running()
                 .is_some_and(|run| actuation(self.container(slot), &run.facts) != Actuation::None)
         });
-        self.observed.then(|| PodView {
+        (self.observed && self.handover_until(now).is_none()).then(|| PodView {
             pod: &self.pod,
             runtime_name: &self.capabilities.runtime_name,
             containers: self.slots().map(|slot| self.container_view(slot, now)).collect(),
@@ -31,6 +34,13 @@ impl Lifecycle {
             handle: None,
             resizing: (resizing && self.ending.is_none()).then_some(self.resize_error.as_deref()),
         })
+    }
+
+    /// The kubelet stops and replaces a container within one sync, so a new image does not show as a loss of readiness
+    /// there, and clients count on that. Here it does not either, unless the successor is slow or fails.
+    pub(super) fn handover_until(&self, now: Instant) -> Option<Instant> {
+        let until = self.members.iter().filter_map(Member::handover_until).max();
+        until.filter(|until| now < *until && self.ending.is_none())
     }
 
     fn container_view(&self, slot: Slot, now: Instant) -> ContainerView<'_> {
