@@ -219,15 +219,18 @@ impl Run<'_> {
             let pod = t.wait(name, "settled", settled)?;
             let statuses = [status_of(&pod, "init"), main_of(&pod)];
             allowed_runs = statuses.map(|status| status["restartCount"].as_u64().unwrap_or_default() + 1);
+            let expected = [1, if life == Life::SucceedsAtSecondTry { 2 } else { 1 }];
+            let code = main_of(&pod)["state"]["terminated"]["exitCode"].as_i64().unwrap_or_default();
+            let ended_right = code == if life == Life::Fails { 3 } else { 0 } && phase("Failed")(&pod) == (code != 0);
             // A status shows only the last two runs, so an earlier one that never began shows in the count alone.
             let never_began = life == Life::SucceedsAtSecondTry && self.runs(name)[1] < allowed_runs[1];
-            if runtime_crashed() && (never_began || statuses.into_iter().any(lost_by_runtime)) {
+            let went_right = ended_right && allowed_runs == expected;
+            // A runtime that comes back may not know a container's state, and only an event tells of that.
+            let was_unknown = || !went_right && t.wait_event(name, "Killing", r#""unknown" state"#).is_ok();
+            if runtime_crashed() && (never_began || statuses.into_iter().any(lost_by_runtime) || was_unknown()) {
                 self.spoiled.fetch_add(1, SeqCst);
             } else {
-                let expected = [1, if life == Life::SucceedsAtSecondTry { 2 } else { 1 }];
-                let code = main_of(&pod)["state"]["terminated"]["exitCode"].as_i64().unwrap_or_default();
-                let is_right = code == if life == Life::Fails { 3 } else { 0 } && phase("Failed")(&pod) == (code != 0);
-                ensure!(is_right && allowed_runs == expected, "it {life:?}, but its status is {}", pod["status"]);
+                ensure!(went_right, "it {life:?}, but its status is {}", pod["status"]);
                 until("each run in the status to be a real one", || Ok(self.runs(name) >= expected))?;
             }
         }
