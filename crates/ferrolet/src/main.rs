@@ -3,6 +3,7 @@
 mod doctor;
 mod kubelet;
 mod logging;
+mod memory;
 mod process;
 mod virtual_node;
 

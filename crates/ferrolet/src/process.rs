@@ -1,16 +1,18 @@
-//! What every long-running command shares: its one thread, its memory, and its way out.
+//! What every long-running command shares: its one thread, its upkeep, and its way out.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ferrolet_node::Node;
 
+use crate::memory;
+
 /// How often memory that a burst has freed is given back to the kernel.
 const TRIM_PERIOD: Duration = Duration::from_secs(10);
 
 /// Runs `work` on this thread. File and cgroup I/O goes to a few short-lived others.
 pub fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
-    allocator::use_one_arena();
+    memory::use_one_arena();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(16)
@@ -20,7 +22,7 @@ pub fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     runtime.spawn(async {
         loop {
             tokio::time::sleep(TRIM_PERIOD).await;
-            allocator::trim();
+            memory::trim_heap();
         }
     });
     let outcome = runtime.block_on(Box::pin(work));
@@ -38,26 +40,6 @@ pub async fn run_node(node: Node, until: impl Future<Output = Result<()>>) -> Re
             outcome = until => outcome,
         }
     };
+    memory::release_start_up_code();
     node.run_until(leave).await
-}
-
-/// glibc keeps an arena for each thread, and freed pages for good, unless it is told otherwise.
-#[cfg(target_env = "gnu")]
-#[expect(unsafe_code, reason = "glibc's tuning calls have no safe wrapper")]
-mod allocator {
-    pub fn use_one_arena() {
-        // SAFETY: mallopt takes two integers, and is called before there is a second thread.
-        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
-    }
-
-    pub fn trim() {
-        // SAFETY: malloc_trim takes an integer and is thread-safe.
-        unsafe { libc::malloc_trim(0) };
-    }
-}
-
-#[cfg(not(target_env = "gnu"))]
-mod allocator {
-    pub fn use_one_arena() {}
-    pub fn trim() {}
 }
