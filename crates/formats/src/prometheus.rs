@@ -112,13 +112,13 @@ impl Family<'_> {
                 Kind::Histogram => "histogram",
             };
             text.extend(["# HELP ", name, " "]);
-            escape(text, help, b"\\\n");
+            escape(text, help, false);
             text.extend(["\n# TYPE ", name, " ", kind, "\n"]);
         }
         text.extend([name, suffix]);
         for (index, (label, value)) in labels.iter().enumerate() {
             text.extend([if index == 0 { "{" } else { "," }, label, "=\""]);
-            escape(text, value, b"\\\n\"");
+            escape(text, value, true);
             text.push('"');
         }
         if !labels.is_empty() {
@@ -143,8 +143,13 @@ fn field(text: &mut String, value: &dyn Display) {
     let _ = write!(text, " {value}");
 }
 
-fn escape(text: &mut String, mut rest: &str, special: &[u8]) {
-    while let Some(at) = rest.bytes().position(|byte| special.contains(&byte)) {
+fn escape(text: &mut String, mut rest: &str, quoted: bool) {
+    let special = |byte: u8| (byte == b'\\') | (byte == b'\n') | (quoted & (byte == b'"'));
+    // A scan that never stops early is vectorised, and hardly any text needs more.
+    if !rest.bytes().fold(false, |found, byte| found | special(byte)) {
+        return text.push_str(rest);
+    }
+    while let Some(at) = rest.bytes().position(special) {
         let found = &rest[at..=at];
         text.extend([&rest[..at], "\\", if found == "\n" { "n" } else { found }]);
         rest = &rest[at + 1..];

@@ -12,7 +12,7 @@ use crate::LiveLogs;
 /// The node's core.
 #[async_trait]
 pub trait Tenants: Send + Sync {
-    /// The pods that are admitted, have not ended, and are `wanted`, each with its latest status.
+    /// The pods that are admitted, have not ended, and whose spec is `wanted`, each with its latest status.
     fn active(&self, wanted: fn(&Pod) -> bool) -> Vec<Arc<Pod>>;
 
     /// The pods that have ended and have not been deleted.

@@ -35,7 +35,12 @@ impl NodeControl {
 
     /// The pods that some source wants.
     pub fn pods(&self) -> Vec<PodSnapshot> {
-        let wanted = self.0.pods.all().into_iter().filter(|cell| !cell.wish.borrow().removed);
+        self.pods_where(|_| true)
+    }
+
+    /// Those of [`pods`](Self::pods) whose spec or metadata is `chosen`. The rest are not copied.
+    pub fn pods_where(&self, chosen: impl Fn(&Pod) -> bool) -> Vec<PodSnapshot> {
+        let wanted = self.0.pods.all().into_iter().filter(|cell| !cell.wish.borrow().removed && chosen(&cell.pod()));
         wanted
             .map(|cell| PodSnapshot { active: self.0.ledger.lock().holds(&cell.id.uid), pod: cell.with_status() })
             .collect()

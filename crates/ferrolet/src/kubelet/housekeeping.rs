@@ -121,7 +121,7 @@ struct Core {
 #[async_trait]
 impl Tenants for Core {
     fn active(&self, wanted: fn(&Pod) -> bool) -> Vec<Arc<Pod>> {
-        self.node.pods().into_iter().filter(|it| it.active && wanted(&it.pod)).map(|it| it.pod).collect()
+        self.node.pods_where(wanted).into_iter().filter(|it| it.active).map(|it| it.pod).collect()
     }
 
     fn ended(&self) -> Vec<Arc<Pod>> {
