@@ -1,6 +1,6 @@
 //! What a pod's volume mounts mean for any kind of storage.
 
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 
 use ferrolet_backend::{
     Error, OrEmpty, PodExt,
@@ -45,15 +45,31 @@ pub fn nested_mount_points(pod: &Pod, volume: &str) -> Vec<String> {
     let ephemeral = pod.spec().ephemeral_containers.or_empty().iter().map(|container| &container.volume_mounts);
     let mut nested = Vec::new();
     for mounts in pod.declared_containers().map(|container| &container.volume_mounts).chain(ephemeral) {
-        let place = |mount: &VolumeMount| Path::new("/").join(&mount.mount_path);
-        let mounts = mounts.or_empty();
-        for outer in mounts.iter().filter(|mount| mount.name == volume).map(place) {
-            let inside: Vec<_> = mounts.iter().map(place).filter(|it| *it != outer && it.starts_with(&outer)).collect();
-            let direct = inside.iter().filter(|it| !inside.iter().any(|other| other != *it && it.starts_with(other)));
-            nested.extend(direct.filter_map(|it| it.strip_prefix(&outer).ok()?.to_str().map(str::to_owned)));
+        // In path order, whatever lies inside a mount follows it directly.
+        let mut places: Vec<_> = mounts.or_empty().iter().map(|mount| (place(mount), mount.name == volume)).collect();
+        places.sort_unstable();
+        let mut enclosing: Vec<&(PathBuf, bool)> = Vec::new();
+        for entry @ (path, _) in &places {
+            while enclosing.pop_if(|(outer, _)| !path.starts_with(outer)).is_some() {}
+            let inside = enclosing.last().filter(|(outer, ours)| *ours && outer != path);
+            nested.extend(inside.and_then(|(outer, _)| path.strip_prefix(outer).ok()?.to_str()).map(str::to_owned));
+            enclosing.push(entry);
         }
     }
     nested.sort_unstable();
     nested.dedup();
     nested
+}
+
+/// Where a mount lands in its container, with `..` resolved as the runtime does.
+fn place(mount: &VolumeMount) -> PathBuf {
+    let mut place = PathBuf::from("/");
+    for component in Path::new(&mount.mount_path).components() {
+        if component == Component::ParentDir {
+            place.pop();
+        } else {
+            place.push(component);
+        }
+    }
+    place
 }

@@ -88,7 +88,7 @@ fn fs_group_adds_access_and_follows_no_link() {
 
 #[test]
 fn only_mounts_directly_inside_a_volume_are_nested() {
-    let mounts = [("v", "/etc/app/"), ("a", "/etc/app/x/y"), ("b", "/etc/app/x/y/z"), ("c", "/etc/apple")];
+    let mounts = [("v", "/etc/app/"), ("a", "/etc/app/x/y"), ("b", "/etc/app/x/y/z"), ("c", "/etc/app/../apple")];
     let mounts = mounts.map(|(name, path)| json!({"name": name, "mountPath": path}));
     let other = json!({"name": "d", "volumeMounts": [{"name": "a", "mountPath": "/etc/app/other"}]});
     let pod = pod(json!({"containers": [{"name": "c", "volumeMounts": mounts}, other]}));
