@@ -63,11 +63,14 @@ impl Backend {
         capabilities
     }
 
+    /// This runs in the manager's task, where one odd pod that makes the backend panic would end the node.
     pub(crate) fn admit(&self, pod: &Pod) -> Result<()> {
-        match self {
+        let admit = || match self {
             Self::Containers(runtime) => runtime.admit(pod),
             Self::Pods(provider) => provider.admit(pod),
-        }
+        };
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(admit))
+            .unwrap_or_else(|_| Err(Error::failed("the backend panicked when asked to admit the pod")))
     }
 
     /// The pods of which the backend or its storage holds anything. One may be listed twice, the fuller entry first.

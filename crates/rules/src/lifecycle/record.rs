@@ -62,6 +62,10 @@ impl Lifecycle {
             // A sandbox that dies at once must not be replaced at once, so it only counts when a run has begun in it.
             return self.back_off(action, Backoff::STEP, false, now);
         }
+        if let Action::Stop { slot: Some(_), .. } = action {
+            // An overloaded runtime can go on showing a stopped container as running, and more calls do not help it.
+            return self.back_off(action, Backoff::OUTAGE, true, now);
+        }
         let had_failed = self.lift_hold(&action).is_some_and(|hold| hold.failures > 0);
         match (&action, done) {
             (Action::Prepare, _) => self.prepared = true,
