@@ -49,12 +49,12 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::{actuated::Actuated, log_files::LogFiles, node::Inventory, observer::Observer};
 pub use crate::{
     client::{CallError, Client},
     node::FEATURES,
     survey::{Survey, survey},
 };
-use crate::{actuated::Actuated, log_files::LogFiles, node::Inventory, observer::Observer};
 
 /// The kubelet's settings that concern the runtime. The default is the kubelet's.
 #[derive(Debug, Clone, PartialEq)]

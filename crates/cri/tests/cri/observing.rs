@@ -1,6 +1,10 @@
 //! Facts, exits and leftovers.
 
-use std::{fs, process::Command, time::Duration};
+use std::{
+    fs,
+    process::{Command, Stdio},
+    time::Duration,
+};
 
 use ferrolet_backend::{self as backend, ContainerFacts, ContainerRuntime, PodRef, Timestamp};
 use ferrolet_cri::api::{ContainerState::*, *};
@@ -13,9 +17,9 @@ async fn observe(node: &Node) -> ContainerFacts {
 
 #[tokio::test]
 async fn a_running_container_costs_no_call_until_its_process_exits() {
-    let (mut node, mut process) = (Node::up(), Command::new("sleep").arg("600").spawn().unwrap());
-    // An id that the list of any process's cgroups contains.
-    *node.container.lock() = Some(ContainerStatus { id: ":".into(), ..status(ContainerRunning) });
+    let (mut node, mut process) = (Node::up(), Command::new("cat").stdin(Stdio::piped()).spawn().unwrap());
+    // An id that the path of any cgroup contains.
+    *node.container.lock() = Some(ContainerStatus { id: "/".into(), ..status(ContainerRunning) });
     node.report_pid(process.id());
     assert!(observe(&node).await.is_running());
     while !node.sent::<ContainerStatusRequest>().iter().any(|request| request.verbose) {

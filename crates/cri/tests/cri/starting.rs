@@ -12,7 +12,6 @@ use crate::{fake::Node, run_of, status};
 #[tokio::test]
 async fn a_container_has_the_kubelets_marks_and_files_until_it_is_removed() {
     let node = Node::up();
-    node.on(|_: RuntimeConfigRequest| Ok(RuntimeConfigResponse { linux: Some(LinuxRuntimeConfiguration::default()) }));
     let mut run =
         run_of(json!({"image": "app:1", "terminationMessagePath": "/end", "terminationMessagePolicy": "File",
         "ports": [{"containerPort": 80}], "lifecycle": {"preStop": {"sleep": {"seconds": 1}}}}));
@@ -27,7 +26,7 @@ async fn a_container_has_the_kubelets_marks_and_files_until_it_is_removed() {
         ("web", "a", "u-1")
     );
     let parent = sandbox.linux.unwrap().cgroup_parent;
-    assert_eq!(parent, "/kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-podu_1.slice");
+    assert_eq!(parent, "/kubepods/besteffort/podu-1");
     assert!(node.path(&format!("cgroup{parent}")).is_dir());
 
     let config = node.sent::<CreateContainerRequest>().remove(0).config.unwrap();
