@@ -31,6 +31,8 @@ const BACKLOG: u32 = 1024;
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 /// The usual cause of a failed accept is a lack of file descriptors, which trying again at once does not cure.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
+/// An agent can start sooner than the kernel closes the sockets of one that was just killed.
+const RELEASE_WAIT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Listener {
     socket: TcpListener,
@@ -38,8 +40,16 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    pub fn bind(address: SocketAddr) -> Result<Self, ServerError> {
-        Self::listen(address).map_err(|source| ServerError::Listen { address, source })
+    pub async fn bind(address: SocketAddr) -> Result<Self, ServerError> {
+        let give_up_at = tokio::time::Instant::now() + RELEASE_WAIT;
+        loop {
+            match Self::listen(address) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse && tokio::time::Instant::now() < give_up_at => {
+                    tokio::time::sleep(Duration::from_millis(10)).await;
+                }
+                outcome => return outcome.map_err(|source| ServerError::Listen { address, source }),
+            }
+        }
     }
 
     fn listen(mut address: SocketAddr) -> io::Result<Self> {
@@ -146,5 +156,17 @@ mod tests {
         let rest: Vec<_> = (1..MAX_STRANGERS).map(|_| connect(2, false)).collect();
         assert!(oldest.await.unwrap_err().is_cancelled());
         assert!(!rest.iter().chain([&modest, &proven]).any(|task| task.is_finished()));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_port_that_is_about_to_be_released_is_waited_for() {
+        let holder = Listener::bind(([127, 0, 0, 1], 0).into()).await.unwrap();
+        let address = holder.socket.local_addr().unwrap();
+        assert!(Listener::bind(address).await.is_err());
+        let release = async {
+            tokio::time::sleep(RELEASE_WAIT / 2).await;
+            drop(holder);
+        };
+        assert!(tokio::join!(Listener::bind(address), release).0.is_ok());
     }
 }
