@@ -40,9 +40,10 @@ pub struct Server {
 impl Server {
     /// Takes the ports and loads the certificates, so that what is wrong with either shows at the start.
     pub async fn bind(settings: ServerSettings) -> Result<Self, ServerError> {
-        let secure = Listener::bind(settings.address)?;
-        let healthz = settings.healthz_address.map(Listener::bind).transpose()?;
-        let read_only = settings.read_only_address.map(Listener::bind).transpose()?;
+        let secure = Listener::bind(settings.address).await?;
+        let optional = |address: Option<_>| futures_util::future::OptionFuture::from(address.map(Listener::bind));
+        let healthz = optional(settings.healthz_address).await.transpose()?;
+        let read_only = optional(settings.read_only_address).await.transpose()?;
         let tls = tls::server_config(&settings).await?;
         let client_ca = match &settings.client_ca_file {
             Some(path) => Some(tls::client_ca(path).await?),
