@@ -66,6 +66,7 @@ impl ContainerRuntime for CriRuntime {
         if self.shutting_down.load(Ordering::Relaxed) {
             return Err(Error::rejected("NodeShutdown", "Pod was rejected as the node is shutting down."));
         }
+        self.host.devices.admit(pod)?;
         self.host.admission.admit(pod)
     }
 

@@ -36,7 +36,7 @@ pub fn examine(settings: &Settings, report: &mut Report) -> Option<HostAdmission
     }
     // This directory does not follow --root-dir.
     for plugin in sockets(Path::new("/var/lib/kubelet/device-plugins")).filter(|name| name != "kubelet.sock") {
-        let remedy = "Keep the stock kubelet here: containers would start without their devices.";
+        let remedy = "Keep the stock kubelet here: pods that ask for devices would be refused, and running ones would lose theirs at a restart.";
         report.danger(format_args!("device plugin {plugin} would not be used"), remedy);
     }
     for plugin in sockets(&settings.root_dir.join("plugins_registry")) {
