@@ -1,11 +1,11 @@
-//! A full node: starting it in one burst, its cost at rest, an agent restart under it, and emptying it.
+//! A full node: starting it in one burst, its cost at rest, scrapes, an agent restart under it, and emptying it.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use ferrolet_testbed::AGENT;
 use ferrolet_testbed::object::ready;
+use ferrolet_testbed::{AGENT, AGENT_PORT};
 use serde_json::json;
 
 use super::run::Run;
@@ -14,6 +14,9 @@ use super::usage::{self, Cpu};
 const SETTLING: Duration = Duration::from_secs(20);
 /// Long enough to hold the stock kubelet's slowest routine, the resync of every pod.
 const IDLING: Duration = Duration::from_secs(60);
+/// How often metrics-server scrapes in that time.
+const IDLE_SCRAPES: u32 = 4;
+const SCRAPE_SAMPLES: usize = 7;
 
 pub fn measure(run: &mut Run, pods: usize) -> Result<()> {
     let label = |row: &str| format!("{pods} pods: {row}");
@@ -34,12 +37,23 @@ pub fn measure(run: &mut Run, pods: usize) -> Result<()> {
 
     sleep(SETTLING);
     let before = Cpu::read(&run.cluster)?;
-    sleep(IDLING);
+    let agent = run.cluster.https(AGENT_PORT)?;
+    for _ in 0..IDLE_SCRAPES {
+        agent.get("/metrics/resource")?.success()?;
+        sleep(IDLING / IDLE_SCRAPES);
+    }
     let spent = Cpu::read(&run.cluster)?.since(&before);
     run.record(&label("idle, agent CPU"), "millicores", spent.agent.div_duration_f64(IDLING) * 1000.0);
     run.record(&label("idle, node CPU"), "millicores", spent.node.div_duration_f64(IDLING) * 1000.0);
     run.record(&label("agent memory"), "MiB", usage::memory_mib(run.agent_pid()?)?);
     run.record(&label("node overhead"), "MiB", usage::overhead_mib(&run.cluster)?);
+    for path in ["/stats/summary", "/metrics/resource", "/metrics/cadvisor"] {
+        run.record_median(&label(path), SCRAPE_SAMPLES, |_, _| {
+            let began = Instant::now();
+            agent.get(path)?.success()?;
+            Ok(began.elapsed())
+        })?;
+    }
 
     run.cluster.service(AGENT).kill()?;
     let began = Instant::now();
