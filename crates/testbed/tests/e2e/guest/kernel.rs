@@ -106,9 +106,9 @@ fn huge_pages_are_offered_and_limited(t: &Test) -> Result<()> {
     t.wait_node("offering huge pages", |node| node["status"]["allocatable"]["hugepages-2Mi"] == "16Mi")?;
     let resources = json!({"resources": {"limits": {"hugepages-2Mi": "4Mi", "memory": "64Mi"}}});
     let pod = t.start("pod", mounting(json!({"emptyDir": {"medium": "HugePages"}}), resources))?;
-    let seen =
-        t.exec("pod", "cat /sys/fs/cgroup/hugetlb.2MB.max; grep ' /data ' /proc/mounts; fallocate -l 2M /data/a")?;
-    assert!(seen.starts_with("4194304\n") && seen.contains("hugetlbfs"), "{seen}");
+    let seen = t.exec("pod", "grep ' /data ' /proc/mounts && fallocate -l 2M /data/a")?;
+    assert!(seen.contains("hugetlbfs"), "{seen}");
+    // By default containerd sets no such limit on the container itself (`disable_hugetlb_controller`).
     assert_eq!(t.cluster.read(&format!("{}/hugetlb.2MB.max", t.pod_cgroup(&pod, "hugetlb")))?, "4194304\n");
     t.cluster.in_guest("echo 0 >/proc/sys/vm/nr_hugepages").map(drop)
 }
