@@ -18,7 +18,7 @@ use ferrolet_backend::{
     api::{Container, Pod, ResourceRequirements},
 };
 use ferrolet_formats::fnv1a32;
-use ferrolet_rules::resources::{Bound, CPU, MEMORY, Qos};
+use ferrolet_rules::{resize::sizes_differ, resources::Qos};
 use ferrolet_storage::{During, Result, blocking, if_present, replace_file};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -82,10 +82,8 @@ impl Actuated {
 
     /// Whether a container's CPU or memory is not what it declares.
     pub fn differs(&self, pod: &Pod, container: &Container) -> bool {
-        let values =
-            |resources| [Bound::Request, Bound::Limit].map(|bound| [CPU, MEMORY].map(|name| bound.of(resources, name)));
-        let given = self.get(pod.uid(), &container.name);
-        given.is_some() && values(given.as_ref()) != values(container.resources.as_ref())
+        self.get(pod.uid(), &container.name)
+            .is_some_and(|given| sizes_differ(Some(&given), container.resources.as_ref()))
     }
 
     /// Gives an entry to each container that lacks one, and saves in the background, so that no start waits for the

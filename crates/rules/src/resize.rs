@@ -62,12 +62,14 @@ pub fn actuation_of(container: &Container, resource: &str) -> Actuation {
 
 /// Whether two versions of a pod ask for different resources.
 pub fn is_resized(one: &Pod, other: &Pod) -> bool {
-    one.declared_containers().zip(other.declared_containers()).any(|(one, other)| {
-        one.resources != other.resources
-            && [CPU, MEMORY]
-                .into_iter()
-                .any(|resource| differs(one.resources.as_ref(), other.resources.as_ref(), resource))
-    })
+    one.declared_containers()
+        .zip(other.declared_containers())
+        .any(|(one, other)| sizes_differ(one.resources.as_ref(), other.resources.as_ref()))
+}
+
+/// Whether two sets of resources differ in what can be resized, which is CPU and memory.
+pub fn sizes_differ(one: Option<&ResourceRequirements>, other: Option<&ResourceRequirements>) -> bool {
+    one != other && [CPU, MEMORY].into_iter().any(|resource| differs(one, other, resource))
 }
 
 /// `desired`, with the resources that `allocated` has.
