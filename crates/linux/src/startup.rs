@@ -122,15 +122,13 @@ pub fn notify_ready() {
     notify("READY=1");
 }
 
-/// Feeds systemd's watchdog for as long as `healthy` holds. It returns only if there is no watchdog.
-pub async fn feed_watchdog(healthy: impl Fn() -> bool) {
+/// Feeds systemd's watchdog for as long as it is polled. It returns only if there is no watchdog.
+pub async fn feed_watchdog() {
     let number = |name| env::var(name).ok()?.parse::<u64>().ok();
     let ours = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(std::process::id()));
     let Some(micros) = number("WATCHDOG_USEC").filter(|micros| ours && *micros > 0) else { return };
     loop {
-        if healthy() {
-            notify("WATCHDOG=1");
-        }
+        notify("WATCHDOG=1");
         tokio::time::sleep(Duration::from_micros(micros) / 2).await;
     }
 }

@@ -55,7 +55,7 @@ async fn run(settings: Box<Settings>) -> Result<()> {
 
     startup::notify_ready();
     // The watchdog is fed from the thread that does all the work, so it starves if that thread is stuck.
-    tokio::spawn(startup::feed_watchdog(|| true));
+    tokio::spawn(startup::feed_watchdog());
     process::run_node(node, async {
         match lock.as_ref().filter(|_| lock_wanted) {
             Some(lock) => Ok(lock.contended().await?),
