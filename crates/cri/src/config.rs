@@ -94,6 +94,8 @@ impl Translator<'_> {
             working_dir: container.working_dir.clone().unwrap_or_default(),
             envs: spec.process.env.iter().map(variable).collect(),
             mounts,
+            devices: Vec::new(),
+            cdi_devices: Vec::new(),
             labels: labels::of_container(spec),
             annotations: labels::annotations(spec),
             log_path: log_files::relative_path(&container.name, spec.attempt),
