@@ -17,7 +17,7 @@ use kube::config::Kubeconfig;
 use tokio::{sync::watch, time::timeout};
 
 use crate::{
-    Error, Renewal,
+    Error, Renewal, RenewalMetrics,
     identity::{Identity, Subject},
     keeper::Keeper,
     kubeconfig::{self, Context},
@@ -79,7 +79,7 @@ pub async fn inspect(settings: &ClientSettings) -> Result<(Credential, Option<Cl
 pub async fn connect(settings: ClientSettings, options: ClientOptions) -> Result<(Client, Renewal), Error> {
     let start = Start::read(&settings).await?;
     if !start.is_managed(&settings) {
-        return Ok((Client::from_kubeconfig(&settings.kubeconfig, options).await?, Box::pin(async {})));
+        return Ok((Client::from_kubeconfig(&settings.kubeconfig, options).await?, Renewal::none()));
     }
     let store = Store::new(&settings.directory, Purpose::Client);
     let own = start.context.with_certificate(&store.current_path());
@@ -102,9 +102,11 @@ pub async fn connect(settings: ClientSettings, options: ClientOptions) -> Result
         renewer.reconnect().await?;
     }
     if has_certificate && !renewer.settings.rotate {
-        return Ok((client, Box::pin(async {})));
+        return Ok((client, Renewal::none()));
     }
-    Ok((client, renewer.run(Keeper::new(store, Arc::new(Timestamp::now), identity)).boxed()))
+    let metrics = RenewalMetrics::new(Purpose::Client);
+    let work = renewer.run(Keeper::new(store, Arc::new(Timestamp::now), identity, metrics.clone())).boxed();
+    Ok((client, Renewal { work, metrics }))
 }
 
 /// What is on disk at the start, as `LoadClientConfig` and `getCurrentCertificateOrBootstrap` choose among it.

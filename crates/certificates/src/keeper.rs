@@ -8,7 +8,7 @@ use ferrolet_storage::blocking;
 use tokio::time::sleep;
 
 use crate::{
-    Error,
+    Error, RenewalMetrics,
     identity::{Identity, Subject},
     store::Store,
 };
@@ -26,15 +26,17 @@ pub(crate) struct Keeper {
     /// Whom the stored certificate is for, and when it is to be replaced.
     held: Option<(Subject, Timestamp)>,
     backoff: Backoff,
+    metrics: RenewalMetrics,
     /// The last failure that was logged.
     problem: Option<String>,
 }
 
 impl Keeper {
-    pub fn new(store: Store, clock: WallClock, held: Option<Identity>) -> Self {
+    pub fn new(store: Store, clock: WallClock, held: Option<Identity>, metrics: RenewalMetrics) -> Self {
+        held.iter().for_each(|held| metrics.hold(held, clock()));
         let held = held.map(|held| (held.subject.clone(), renewal_time(&held)));
         let backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(32));
-        Self { store, clock, held, backoff, problem: None }
+        Self { store, clock, held, backoff, metrics, problem: None }
     }
 
     /// Resolves when a new certificate is needed for `wanted`.
@@ -68,6 +70,7 @@ impl Keeper {
         tracing::info!(%expires, renewal = %due, "stored a new {purpose} certificate");
         // A signer that leaves a name out would do so again, so this counts as what was asked for.
         self.held = Some((requested.clone(), due));
+        self.metrics.hold(&identity, now);
         self.problem = None;
         self.backoff.reset();
     }
@@ -79,6 +82,7 @@ impl Keeper {
             tracing::warn!(error, "cannot get a {} certificate; still trying", self.store.purpose);
         }
         self.problem = Some(error);
+        self.metrics.count_failure();
         sleep(self.backoff.wait()).await;
     }
 }

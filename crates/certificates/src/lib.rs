@@ -10,6 +10,7 @@ mod error;
 mod identity;
 mod keeper;
 mod kubeconfig;
+mod metrics;
 mod request;
 mod serving;
 mod store;
@@ -19,8 +20,20 @@ mod tests;
 pub use self::{
     client::{ClientSettings, Credential, connect, inspect},
     error::Error,
+    metrics::RenewalMetrics,
     serving::{renew_serving, serving_file},
 };
 
-/// Work that requests certificates as they fall due. Failures are logged and retried. Drop it to stop.
-pub type Renewal = futures_util::future::BoxFuture<'static, ()>;
+/// The upkeep of one certificate.
+pub struct Renewal {
+    /// Requests certificates as they fall due. Failures are logged and retried. Drop it to stop.
+    pub work: futures_util::future::BoxFuture<'static, ()>,
+    /// How that is going.
+    pub metrics: RenewalMetrics,
+}
+
+impl Renewal {
+    fn none() -> Self {
+        Self { work: Box::pin(async {}), metrics: RenewalMetrics::default() }
+    }
+}

@@ -14,7 +14,7 @@ use futures_util::{FutureExt, StreamExt};
 use serde_json::Value;
 
 use crate::{
-    Renewal,
+    Renewal, RenewalMetrics,
     identity::Subject,
     keeper::{Keeper, WallClock},
     request::{Purpose, request},
@@ -28,14 +28,15 @@ pub fn serving_file(directory: &Path) -> PathBuf {
 
 /// Keeps [`serving_file`] valid for the addresses in the Node's status. Somebody must approve each request.
 pub fn renew_serving(client: Client, node_name: String, directory: &Path) -> Renewal {
-    renew(client, node_name, Store::new(directory, Purpose::Serving), Arc::new(Timestamp::now)).boxed()
+    let (store, metrics) = (Store::new(directory, Purpose::Serving), RenewalMetrics::new(Purpose::Serving));
+    Renewal { work: renew(client, node_name, store, Arc::new(Timestamp::now), metrics.clone()).boxed(), metrics }
 }
 
-pub(crate) async fn renew(client: Client, node_name: String, store: Store, clock: WallClock) {
+pub(crate) async fn renew(client: Client, node_name: String, store: Store, clock: WallClock, metrics: RenewalMetrics) {
     let read = store.clone();
     let held = blocking(move || read.current()).await;
     let held = held.inspect_err(|error| tracing::warn!(%error, "cannot read the serving certificate")).ok().flatten();
-    let mut keeper = Keeper::new(store, clock, held);
+    let mut keeper = Keeper::new(store, clock, held, metrics);
     let mut node = client.watch(&path::core_collection("nodes", None), &path::field_is("metadata.name", &node_name));
     let mut subject = Subject::node(&node_name, other_hosts(&mut node, &BTreeSet::new()).await);
     loop {

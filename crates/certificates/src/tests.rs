@@ -191,7 +191,14 @@ async fn a_serving_certificate_follows_the_wall_clock_and_the_nodes_addresses() 
     let store = Store::new(root.path(), Purpose::Serving);
     let shown = today.clone();
     let clock = Arc::new(move || day(shown.load(Ordering::Relaxed).unsigned_abs()));
-    tokio::spawn(serving::renew(api.client(), "n".into(), store.clone(), clock));
+    let metrics = crate::RenewalMetrics::new(Purpose::Serving);
+    tokio::spawn(serving::renew(api.client(), "n".into(), store.clone(), clock, metrics.clone()));
+    let figure = |name: &str| -> f64 {
+        let mut page = ferrolet_formats::prometheus::Page::default();
+        metrics.write(&mut page);
+        page.finish().lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap()
+    };
+    assert_eq!(figure("kubelet_certificate_manager_server_ttl_seconds"), f64::INFINITY);
     let requests_with = async |hosts: &[&str], day| {
         let addresses = Vec::from_iter(hosts.iter().map(|host| json!({"address": host})));
         api.put("/api/v1/nodes/n", json!({"metadata": {"name": "n"}, "status": {"addresses": addresses}}));
@@ -209,6 +216,10 @@ async fn a_serving_certificate_follows_the_wall_clock_and_the_nodes_addresses() 
     assert_eq!(store.current().unwrap().unwrap().not_after, day(100));
     answer(&api, &hosts, Some([91, 191])).await;
     assert_eq!(store.current().unwrap().unwrap().not_after, day(191));
+    let left = day(191).duration_since(Timestamp::now()).as_secs_f64();
+    assert!((figure("kubelet_certificate_manager_server_ttl_seconds") - left).abs() < 600.0);
+    assert_eq!(figure("kubelet_server_expiration_renew_errors"), 1.0);
+    assert_eq!(figure("kubelet_certificate_manager_server_rotation_seconds_sum"), 91.0 * 86400.0);
 
     assert_eq!(requests_with(&["10.0.0.1"], 92).await, 0, "a name too many does no harm");
     assert_eq!(requests_with(&["10.0.0.2"], 92).await, 1);

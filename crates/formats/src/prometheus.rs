@@ -8,13 +8,26 @@
 //! assert!(page.finish().ends_with("running_pods{node=\"a\"} 3\n"));
 //! ```
 
-use std::fmt::{Display, Write};
+use std::fmt::Write;
 
 /// The media type of a [`Page`].
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Label names and values, written in this order. Values may hold any text.
 pub type Labels<'a> = &'a [(&'a str, &'a str)];
+
+/// Labels that many samples share, escaped once.
+#[derive(Debug, Clone, Default)]
+pub struct SharedLabels(String);
+
+impl SharedLabels {
+    /// These labels, in this order.
+    pub fn new(labels: Labels<'_>) -> Self {
+        let mut text = String::new();
+        write_labels(&mut text, labels);
+        Self(text)
+    }
+}
 
 /// The type of a family of series.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -84,12 +97,17 @@ pub struct Family<'a> {
 impl Family<'_> {
     /// Writes a sample that counts as taken at the time of the scrape.
     pub fn sample(&mut self, labels: Labels<'_>, value: impl Into<Value>) -> &mut Self {
-        self.line("", labels, value.into(), None)
+        self.line("", "", labels, value.into(), None)
     }
 
     /// Writes a sample that was taken `milliseconds` after the Unix epoch.
     pub fn sample_at(&mut self, labels: Labels<'_>, value: impl Into<Value>, milliseconds: i64) -> &mut Self {
-        self.line("", labels, value.into(), Some(milliseconds))
+        self.line("", "", labels, value.into(), Some(milliseconds))
+    }
+
+    /// Writes a sample that has `own` labels after the shared ones, and perhaps a time.
+    pub fn sample_of(&mut self, shared: &SharedLabels, own: Labels<'_>, value: Value, milliseconds: Option<i64>) {
+        self.line("", &shared.0, own, value, milliseconds);
     }
 
     /// Writes the buckets, sum and count of a histogram.
@@ -98,12 +116,19 @@ impl Family<'_> {
         let mut total = 0;
         for (bound, count) in bounds.zip(&histogram.counts) {
             total += count;
-            self.line("_bucket", &[labels, &[("le", &bound)]].concat(), total.into(), None);
+            self.line("_bucket", "", &[labels, &[("le", &bound)]].concat(), total.into(), None);
         }
-        self.line("_sum", labels, histogram.sum.into(), None).line("_count", labels, total.into(), None)
+        self.line("_sum", "", labels, histogram.sum.into(), None).line("_count", "", labels, total.into(), None)
     }
 
-    fn line(&mut self, suffix: &str, labels: Labels<'_>, value: Value, milliseconds: Option<i64>) -> &mut Self {
+    fn line(
+        &mut self,
+        suffix: &str,
+        shared: &str,
+        labels: Labels<'_>,
+        value: Value,
+        milliseconds: Option<i64>,
+    ) -> &mut Self {
         let (text, name) = (&mut *self.text, self.name);
         if let Some((kind, help)) = self.heading.take() {
             let kind = match kind {
@@ -116,31 +141,36 @@ impl Family<'_> {
             text.extend(["\n# TYPE ", name, " ", kind, "\n"]);
         }
         text.extend([name, suffix]);
-        for (index, (label, value)) in labels.iter().enumerate() {
-            text.extend([if index == 0 { "{" } else { "," }, label, "=\""]);
-            escape(text, value, true);
-            text.push('"');
-        }
-        if !labels.is_empty() {
+        if !shared.is_empty() || !labels.is_empty() {
+            text.extend(["{", shared]);
+            write_labels(text, labels);
+            // The last label's comma.
+            text.pop();
             text.push('}');
         }
+        text.push(' ');
         match value {
-            Value::Integer(value) => field(text, &value),
-            Value::Float(f64::INFINITY) => field(text, &"+Inf"),
-            Value::Float(f64::NEG_INFINITY) => field(text, &"-Inf"),
-            Value::Float(value) => field(text, &value),
+            Value::Integer(value) => text.push_str(itoa::Buffer::new().format(value)),
+            Value::Float(f64::INFINITY) => text.push_str("+Inf"),
+            Value::Float(f64::NEG_INFINITY) => text.push_str("-Inf"),
+            // Writing to a `String` cannot fail.
+            Value::Float(value) => _ = write!(text, "{value}"),
         }
         if let Some(milliseconds) = milliseconds {
-            field(text, &milliseconds);
+            text.extend([" ", itoa::Buffer::new().format(milliseconds)]);
         }
         text.push('\n');
         self
     }
 }
 
-fn field(text: &mut String, value: &dyn Display) {
-    // Writing to a `String` cannot fail.
-    let _ = write!(text, " {value}");
+/// Each is followed by a comma.
+fn write_labels(text: &mut String, labels: Labels<'_>) {
+    for (label, value) in labels {
+        text.extend([label, "=\""]);
+        escape(text, value, true);
+        text.push_str("\",");
+    }
 }
 
 fn escape(text: &mut String, mut rest: &str, quoted: bool) {
@@ -199,12 +229,12 @@ mod tests {
         page.family("a_total", Kind::Counter, "A \"b\"\nc\\.")
             .sample(&[], u64::MAX)
             .sample_at(&[("x", "é\"\n\\"), ("y", "")], 0.25, 1_700_000_000_123)
-            .sample(&[("x", "far")], f64::INFINITY);
+            .sample_of(&SharedLabels::new(&[("w", "\"")]), &[("x", "far")], f64::INFINITY.into(), None);
         let expected = r#"# HELP a_total A "b"\nc\\.
 # TYPE a_total counter
 a_total 18446744073709551615
 a_total{x="é\"\n\\",y=""} 0.25 1700000000123
-a_total{x="far"} +Inf
+a_total{w="\"",x="far"} +Inf
 "#;
         assert_eq!(page.finish(), expected);
     }

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use ferrolet_api::{Recorder, Subject};
 use ferrolet_backend::api::Pod;
+use ferrolet_formats::prometheus::Page;
 use ferrolet_heartbeat::NodeHandle;
 use ferrolet_rules::stop::{Failure, Stop};
 
@@ -60,6 +61,11 @@ impl NodeControl {
     /// Counts an eviction for `/metrics`, under a signal such as `memory.available`.
     pub fn count_eviction(&self, signal: &'static str) {
         self.0.metrics.count_eviction(signal);
+    }
+
+    /// Adds what `write` writes to each answer of `/metrics`.
+    pub fn add_metrics(&self, write: impl Fn(&mut Page) + Send + 'static) {
+        self.0.metrics.add(Box::new(write));
     }
 
     /// Waits until no sandbox or container is being created, and lets none begin while the result lives. An agent that

@@ -67,7 +67,11 @@ struct Counts {
     /// With the `operation_type`, if the family has one.
     timings: BTreeMap<(Timing, Option<&'static str>), Histogram>,
     evictions: BTreeMap<&'static str, u64>,
+    sources: Vec<Source>,
 }
+
+/// Writes series that the core does not know.
+type Source = Box<dyn Fn(&mut Page) + Send>;
 
 /// One pod's counts.
 pub(crate) struct PodMetrics(Mutex<PodCounts>);
@@ -143,6 +147,12 @@ impl Metrics {
     pub fn count_eviction(&self, signal: &'static str) {
         if let Some(counts) = &self.0 {
             *counts.lock().evictions.entry(signal).or_default() += 1;
+        }
+    }
+
+    pub fn add(&self, source: Source) {
+        if let Some(counts) = &self.0 {
+            counts.lock().sources.push(source);
         }
     }
 
@@ -241,6 +251,7 @@ impl Counts {
         for (signal, count) in &self.evictions {
             family.sample(&[("eviction_signal", signal)], *count);
         }
+        self.sources.iter().for_each(|write| write(page));
     }
 }
 

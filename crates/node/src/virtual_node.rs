@@ -347,11 +347,12 @@ impl VirtualNode {
     }
 }
 
-fn renew_while_it_lives(node: &Node, renewal: Renewal) {
+fn renew_while_it_lives(node: &Node, Renewal { work, metrics }: Renewal) {
+    node.control().add_metrics(move |page| metrics.write(page));
     let mut views = node.control().node().view();
     tokio::spawn(async move {
         tokio::select! {
-            () = renewal => {}
+            () = work => {}
             _ = async { views.wait_for(|_| false).await.is_ok() } => {}
         }
     });

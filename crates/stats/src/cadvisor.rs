@@ -7,7 +7,7 @@ use ferrolet_backend::{ByteStream, PodRef, Timestamp, stats::FsStats};
 use ferrolet_formats::prometheus::{
     Family,
     Kind::{self, Counter, Gauge},
-    Page, Value,
+    Labels, Page, SharedLabels, Value,
 };
 use futures_util::stream;
 
@@ -16,7 +16,7 @@ use crate::{
     cgroup::{Counters, Device, Pressure, Quota, Sample},
     network::Interface,
     roster::Run,
-    survey::Survey,
+    survey::{PodReading, Survey},
 };
 
 /// Where the samples of a family come from.
@@ -116,9 +116,10 @@ const FAMILIES: &[(&str, Kind, &str, Source)] = &[
 ];
 
 pub(crate) fn stream(survey: Survey) -> ByteStream {
+    let labels = Labelled::new(&survey);
     let texts = FAMILIES.iter().map(move |(name, kind, help, source)| {
         let mut page = Page::default();
-        write(&mut page.family(name, *kind, help), source, &survey);
+        write(&mut page.family(name, *kind, help), source, &survey, &labels);
         page.finish()
     });
     Box::pin(stream::iter(texts.filter(|text| !text.is_empty()).map(|text| Ok(Bytes::from(text)))))
@@ -135,21 +136,38 @@ struct Owner<'a> {
 impl Owner<'_> {
     const NODE: Self = Self { cgroup: "/", pod: None, run: None };
 
-    fn write(self, family: &mut Family<'_>, extra: Option<(&str, &str)>, value: Value, time: Option<Timestamp>) {
-        let labels = [
+    fn labels(self) -> SharedLabels {
+        SharedLabels::new(&[
             ("container", self.run.map_or("", |run| run.role.container_name())),
             ("id", self.cgroup),
             ("image", self.run.map_or("", |run| &run.image)),
             ("name", self.run.map_or("", |run| &run.id)),
             ("namespace", self.pod.map_or("", |pod| &pod.namespace)),
             ("pod", self.pod.map_or("", |pod| &pod.name)),
-            extra.unwrap_or_default(),
-        ];
-        let labels = &labels[..labels.len() - usize::from(extra.is_none())];
-        match time {
-            Some(time) => family.sample_at(labels, value, time.as_millisecond()),
-            None => family.sample(labels, value),
+        ])
+    }
+}
+
+/// The labels of a survey's owners, which are most of each line.
+struct Labelled {
+    node: SharedLabels,
+    /// In the order of [`rows`].
+    rows: Vec<SharedLabels>,
+    /// In the order of the survey's pods.
+    sandboxes: Vec<SharedLabels>,
+}
+
+impl Labelled {
+    fn new(survey: &Survey) -> Self {
+        let sandbox = |pod: &PodReading| {
+            let run = &pod.first.run;
+            Owner { cgroup: &run.cgroup, pod: Some(&pod.entry.id), run: Some(run) }.labels()
         };
+        Self {
+            node: Owner::NODE.labels(),
+            rows: rows(survey).iter().map(|row| row.owner.labels()).collect(),
+            sandboxes: survey.pods.iter().map(sandbox).collect(),
+        }
     }
 }
 
@@ -181,46 +199,45 @@ fn rows(survey: &Survey) -> Vec<Row<'_>> {
     rows
 }
 
-fn write(family: &mut Family<'_>, source: &Source, survey: &Survey) {
-    let time = Some(survey.root.sample.time);
-    let device = |number| Some(("device", survey.device_names.get(number)?.as_str()));
-    let mut each_sample = |extra, figure: &dyn Fn(&Sample) -> Option<Value>| {
-        for Row { owner, sample, .. } in rows(survey) {
-            figure(sample).into_iter().for_each(|value| owner.write(family, extra, value, Some(sample.time)));
+fn write(family: &mut Family<'_>, source: &Source, survey: &Survey, labels: &Labelled) {
+    let time = |sample: &Sample| Some(sample.time.as_millisecond());
+    let rows = || rows(survey).into_iter().zip(&labels.rows);
+    let device = |number| survey.device_names.get(number).map(|name| ("device", name.as_str()));
+    let mut each_sample = |extra: Labels<'_>, figure: &dyn Fn(&Sample) -> Option<Value>| {
+        for (Row { sample, .. }, owner) in rows() {
+            figure(sample).into_iter().for_each(|value| family.sample_of(owner, extra, value, time(sample)));
         }
     };
     match source {
-        Reading(figure) => each_sample(None, figure),
-        AllCores => each_sample(Some(("cpu", "total")), &|it| Some((it.cpu_nanoseconds as f64 / 1e9).into())),
-        Throttling(figure) => each_sample(None, &|it| it.counters.as_ref()?.quota.as_ref().map(figure)),
-        Stall(figure) => each_sample(None, &|it| Some((figure(it.pressure.as_ref()?) as f64 / 1e6).into())),
+        Reading(figure) => each_sample(&[], figure),
+        AllCores => each_sample(&[("cpu", "total")], &|it| Some((it.cpu_nanoseconds as f64 / 1e9).into())),
+        Throttling(figure) => each_sample(&[], &|it| it.counters.as_ref()?.quota.as_ref().map(figure)),
+        Stall(figure) => each_sample(&[], &|it| Some((figure(it.pressure.as_ref()?) as f64 / 1e6).into())),
         Setting(figure) => {
-            for row in rows(survey) {
-                figure(&row).into_iter().for_each(|value| row.owner.write(family, None, value, None));
+            for (row, owner) in rows() {
+                figure(&row).into_iter().for_each(|value| family.sample_of(owner, &[], value, None));
             }
         }
         BlockIo(figure) => {
-            for Row { owner, sample, .. } in rows(survey) {
+            for (Row { sample, .. }, owner) in rows() {
                 for used in sample.counters.iter().flat_map(|counters| &counters.devices) {
-                    owner.write(family, device(&used.number), figure(used).into(), Some(sample.time));
+                    family.sample_of(owner, device(&used.number).as_slice(), figure(used).into(), time(sample));
                 }
             }
         }
         Traffic(figure) => {
-            let of_pods = survey.pods.iter().map(|pod| {
-                let run = &pod.first.run;
-                (Owner { cgroup: &run.cgroup, pod: Some(&pod.entry.id), run: Some(run) }, &pod.interfaces)
-            });
-            for (owner, interfaces) in [(Owner::NODE, &survey.interfaces)].into_iter().chain(of_pods) {
+            let of_pods = labels.sandboxes.iter().zip(survey.pods.iter().map(|pod| &pod.interfaces));
+            for (owner, interfaces) in [(&labels.node, &survey.interfaces)].into_iter().chain(of_pods) {
                 for interface in interfaces {
-                    owner.write(family, Some(("interface", &interface.name)), figure(interface).into(), time);
+                    let name = [("interface", interface.name.as_str())];
+                    family.sample_of(owner, &name, figure(interface).into(), time(&survey.root.sample));
                 }
             }
         }
         Space(figure) => {
             let each = survey.file_systems.each().filter_map(|it| Some((&it.device, figure(&it.whole)?)));
             for (number, value) in each.collect::<BTreeMap<_, _>>() {
-                Owner::NODE.write(family, device(number), value.into(), time);
+                family.sample_of(&labels.node, device(number).as_slice(), value.into(), time(&survey.root.sample));
             }
         }
         Machine(figure) => {

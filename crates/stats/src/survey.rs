@@ -25,12 +25,16 @@ use crate::{
     MeterSettings,
     cgroup::{Depth, Hierarchies, Sample},
     disks::{DiskUsage, Store, Stores},
-    kernel::Reader,
+    kernel::{Reader, fields},
     network::{self, Interface},
     rate::Rate,
     roster::{PodEntry, Role, RunEntry},
     walk::file_system,
 };
+
+/// The kernel's CPU settings for a cgroup that has none of its own.
+const DEFAULT_SHARES: u64 = 1024;
+const DEFAULT_PERIOD: u64 = 100_000;
 
 pub(crate) struct Survey {
     pub depth: Depth,
@@ -148,7 +152,7 @@ impl Surveyor {
         let Some(mut root) = pass.group(None, "/", &self.root) else {
             return Err(pass.reader.failure.unwrap_or(FileError::Invalid("the root cgroup has no figures".into())));
         };
-        self.fit_to_machine(&mut root.sample);
+        self.fit_to_machine(&mut root.sample, &mut pass.reader);
 
         let mut groups = Vec::new();
         for (name, cgroup, memo) in &self.system {
@@ -185,12 +189,19 @@ impl Surveyor {
         Ok(survey)
     }
 
-    /// The root cgroup is limited by the machine alone, and on version 2 it does not count swap.
-    fn fit_to_machine(&self, root: &mut Sample) {
+    /// The root cgroup is limited by the machine alone, and on version 2 it has few files of its own.
+    fn fit_to_machine(&self, root: &mut Sample, reader: &mut Reader) {
         let info = rustix::system::sysinfo();
         let [total, free] = [info.totalswap, info.freeswap].map(|units| units * u64::from(info.mem_unit));
         root.memory.limit = self.machine.size.memory.try_into().ok();
         (root.memory.swap, root.memory.swap_limit) = (total.saturating_sub(free), Some(total));
+        let Some(counters) = &mut root.counters else { return };
+        let machine_kills = || fields(reader.text(CWD, "/proc", "vmstat")?, ["oom_kill"])[0];
+        counters.oom_kills = counters.oom_kills.or_else(machine_kills);
+        counters.threads = counters.threads.or_else(|| machine::process_count().ok()?.try_into().ok());
+        counters.limit_hits.get_or_insert(0);
+        counters.shares.get_or_insert(DEFAULT_SHARES);
+        counters.period.get_or_insert(DEFAULT_PERIOD);
     }
 
     fn file_systems(&self, stores: Stores) -> Result<FileSystems, FileError> {

@@ -11,8 +11,12 @@ use ferrolet_backend::{
 use ferrolet_config::{self as config, Cgroups};
 use ferrolet_cri::CriRuntime;
 use ferrolet_housekeeping::{EvictionSettings, ImagePolicy, Level, LogPolicy, Settings, Tenants, Threshold};
-use ferrolet_linux::{HostSettings, cgroups::CgroupMount, pressure::Signal};
-use ferrolet_node::{Client, Failure, NodeControl, Subject};
+use ferrolet_linux::{
+    HostSettings,
+    cgroups::{CgroupMount, reserve},
+    pressure::Signal,
+};
+use ferrolet_node::{Client, Failure, NodeControl, Subject, storage::blocking};
 use ferrolet_rules::{resources::CPU, status::is_terminal};
 
 use super::translate::amount;
@@ -20,8 +24,8 @@ use super::translate::amount;
 /// The longest that a silent API server delays the start.
 const NODE_WAIT: Duration = Duration::from_secs(1);
 
-/// Sets the limits of the reserved cgroups, and refuses cgroup v1 if that is asked for. It blocks.
-pub fn prepare_cgroups(settings: &Cgroups) -> Result<()> {
+/// Sets the limits of the reserved cgroups, and refuses cgroup v1 if that is asked for.
+pub async fn prepare_cgroups(settings: &Cgroups) -> Result<()> {
     let mount = CgroupMount::open(&HostSettings::default().cgroup_mount)?;
     ensure!(mount.is_unified() || !settings.fail_cgroup_v1, "this host has cgroup v1, which failCgroupV1 forbids");
     for (field, reserved) in [("systemReserved", &settings.system_reserved), ("kubeReserved", &settings.kube_reserved)]
@@ -29,7 +33,8 @@ pub fn prepare_cgroups(settings: &Cgroups) -> Result<()> {
         let Some(enforcement) = &reserved.enforcement else { continue };
         let enforced = reserved.resources.iter().filter(|(name, _)| *name == CPU || !enforcement.compressible_only);
         let amounts = enforced.map(|(name, quantity)| (name.clone(), amount(name, quantity))).collect();
-        mount.reserve(&enforcement.cgroup, &amounts).with_context(|| {
+        let (mount, cgroup) = (mount.clone(), enforcement.cgroup.clone());
+        blocking(move || reserve(&mount, &cgroup, &amounts)).await.with_context(|| {
             format!("cannot enforce {field} on the cgroup {}, which must exist", enforcement.cgroup)
         })?;
     }

@@ -8,6 +8,7 @@ pub mod translate;
 use std::{ffi::OsString, io::Write, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
+use ferrolet_certificates::{Renewal, RenewalMetrics};
 use ferrolet_config::{Invocation, Settings};
 use ferrolet_cri::CriRuntime;
 use ferrolet_linux::{
@@ -36,19 +37,21 @@ async fn run(settings: Box<Settings>) -> Result<()> {
     // What can be wrong in the settings is found before anything on the machine is changed.
     let mut node_settings = translate::node(&settings, &name)?;
     let lock = settings.process.lock_file.as_deref().map(LockFile::acquire).transpose()?;
-    let client = connect(&settings, &name).await?;
+    let (client, certificates) = connect(&settings, &name).await?.unzip();
     let server = Server::bind(translate::server(&settings, &name)?).await?;
-    prepare_machine(&settings)?;
+    prepare_machine(&settings).await?;
 
     let volumes = HostVolumes::new(translate::volumes(&settings, &Size::read()?))?;
     let runtime = Arc::new(CriRuntime::new(translate::runtime(&settings), Arc::new(volumes))?);
     node_settings.static_sources = static_pods::sources(&settings, &name, &runtime)?;
     tracing::info!(node = name, version = env!("CARGO_PKG_VERSION"), standalone = client.is_none(), "starting");
     let node = Node::new(Backend::Containers(runtime.clone()), client.clone(), Some(server), node_settings);
+    node.control().add_metrics(move |page| certificates.iter().flatten().for_each(|renewal| renewal.write(page)));
     housekeeping::start(&settings, &name, client.as_ref(), node.control(), runtime.clone()).await;
     if !settings.shutdown_periods.is_empty() {
         let (periods, runtime) = (settings.shutdown_periods.clone(), runtime.clone());
-        tokio::spawn(shutdown::Shutdown { periods, control: node.control(), runtime }.watch());
+        let record = shutdown::Record::read(&settings.root_dir);
+        tokio::spawn(shutdown::Shutdown { periods, control: node.control(), runtime, record }.watch());
     }
     let lock_wanted = settings.process.exit_on_lock_contention;
     drop(settings);
@@ -66,23 +69,25 @@ async fn run(settings: Box<Settings>) -> Result<()> {
 }
 
 /// The node's client, if it has an API server, with its certificates kept fresh from now on.
-async fn connect(settings: &Settings, name: &str) -> Result<Option<Client>> {
+async fn connect(settings: &Settings, name: &str) -> Result<Option<(Client, Vec<RenewalMetrics>)>> {
     let Some(credentials) = translate::credentials(settings, name) else { return Ok(None) };
     let (calls, tls) = (settings.api.calls, &settings.server.tls);
     let options = ClientOptions { qps: calls.per_second, burst: calls.burst, ..Default::default() };
     let (client, renewal) = ferrolet_certificates::connect(credentials, options).await.context("--kubeconfig")?;
-    tokio::spawn(renewal);
-    if tls.request_certificate {
-        tokio::spawn(ferrolet_certificates::renew_serving(client.clone(), name.to_owned(), &tls.cert_dir));
-    }
-    Ok(Some(client))
+    let serving = || ferrolet_certificates::renew_serving(client.clone(), name.to_owned(), &tls.cert_dir);
+    let start = |Renewal { work, metrics }| {
+        tokio::spawn(work);
+        metrics
+    };
+    let metrics = [renewal].into_iter().chain(tls.request_certificate.then(serving)).map(start).collect();
+    Ok(Some((client, metrics)))
 }
 
-fn prepare_machine(settings: &Settings) -> Result<()> {
+async fn prepare_machine(settings: &Settings) -> Result<()> {
     if settings.cgroups.fail_swap_on {
         startup::refuse_swap()?;
     }
-    housekeeping::prepare_cgroups(&settings.cgroups)?;
+    housekeeping::prepare_cgroups(&settings.cgroups).await?;
     startup::tune_kernel(settings.process.protect_kernel_defaults)?;
     startup::set_oom_score(settings.process.oom_score_adj);
     startup::set_open_file_limit(settings.process.max_open_files);

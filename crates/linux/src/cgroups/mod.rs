@@ -16,7 +16,7 @@ use ferrolet_storage::FileError;
 use parking_lot::Mutex;
 
 pub(crate) use self::events::MemoryEvents;
-pub use self::{mount::CgroupMount, name::CgroupDriver};
+pub use self::{mount::CgroupMount, name::CgroupDriver, writer::reserve};
 use self::{name::Names, writer::Writer};
 use crate::spec::{Limits, cpu_shares};
 

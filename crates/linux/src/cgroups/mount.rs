@@ -85,7 +85,7 @@ impl CgroupMount {
     }
 
     /// Holds a cgroup of the host's to those of `cpu`, `memory` and `pid` that are reserved for it.
-    pub fn reserve(&self, cgroup: &str, reserved: &Amounts) -> Result<(), FileError> {
+    pub(super) fn reserve(&self, cgroup: &str, reserved: &Amounts) -> Result<(), FileError> {
         reserved.iter().try_for_each(|(resource, amount)| match resource.as_str() {
             CPU => self.set_shares(cgroup, cpu_shares(*amount)),
             MEMORY => self.set(cgroup, &format!("memory.{}", self.limit_file()), &amount.to_string()),

@@ -1,6 +1,7 @@
 //! The systemd driver. systemd rewrites a slice's files whenever it reloads, so it has to be told every limit.
 
 use ferrolet_backend::error_chain;
+use ferrolet_rules::resources::{Amounts, CPU, MEMORY};
 use ferrolet_storage::FileError;
 use ferrolet_systemd::{
     Error,
@@ -10,7 +11,7 @@ use ferrolet_systemd::{
 use tokio::runtime::Handle;
 
 use super::mount::cpu_weight;
-use crate::spec::Limits;
+use crate::spec::{Limits, cpu_shares};
 
 /// systemd keeps a CPU quota in hundredths of a core.
 const QUOTA_STEP: u64 = 10_000;
@@ -43,6 +44,16 @@ impl Systemd {
         self.wait(self.slices.set(unit(cgroup), &[share(shares, self.unified)]))
     }
 
+    pub fn reserve(&self, cgroup: &str, reserved: &Amounts) -> Result<(), FileError> {
+        let property = |(resource, amount): (&String, &i64)| match resource.as_str() {
+            CPU => Some(share(cpu_shares(*amount), self.unified)),
+            MEMORY => Some(memory(Some(*amount), self.unified)),
+            "pid" => Some(tasks(*amount)),
+            _ => None,
+        };
+        self.wait(self.slices.set(unit(cgroup), &Vec::from_iter(reserved.iter().filter_map(property))))
+    }
+
     pub fn stop(&self, cgroup: &str) -> Result<(), FileError> {
         self.wait(self.slices.stop(unit(cgroup)))
     }
@@ -64,6 +75,14 @@ fn share(shares: i64, unified: bool) -> Property {
     }
 }
 
+fn memory(bytes: Option<i64>, unified: bool) -> Property {
+    Amount(if unified { "MemoryMax" } else { "MemoryLimit" }, bytes.map(i64::unsigned_abs))
+}
+
+fn tasks(most: i64) -> Property {
+    Amount("TasksMax", Some(most.unsigned_abs()))
+}
+
 /// Huge pages are left out: systemd does not know their controller, and leaves its files alone.
 fn properties_of(limits: &Limits, unified: bool) -> Vec<Property> {
     // Rounded up, because a pod's quota must not fall below its containers'.
@@ -74,9 +93,9 @@ fn properties_of(limits: &Limits, unified: bool) -> Vec<Property> {
     let mut properties = vec![
         share(limits.cpu_shares, unified),
         Amount("CPUQuotaPerSecUSec", limits.cpu_quota.and_then(per_second)),
-        Amount(if unified { "MemoryMax" } else { "MemoryLimit" }, limits.memory.map(i64::unsigned_abs)),
+        memory(limits.memory, unified),
     ];
-    properties.extend(limits.pids.map(|pids| Amount("TasksMax", Some(pids.unsigned_abs()))));
+    properties.extend(limits.pids.map(tasks));
     properties
 }
 

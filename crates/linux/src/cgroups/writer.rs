@@ -1,10 +1,24 @@
 //! Changes to cgroups under either driver. systemd, if it is the driver, goes first, and the files get the last word:
 //! they take values that it rounds, and controllers that it does not know.
 
+use std::path::Path;
+
+use ferrolet_rules::resources::Amounts;
 use ferrolet_storage::FileError;
 
 use super::{CgroupDriver, CgroupMount, systemd::Systemd};
 use crate::spec::Limits;
+
+/// Holds a cgroup of the host's to what is reserved for it. Whatever the pods' driver is, a slice is systemd's. It blocks.
+pub fn reserve(mount: &CgroupMount, cgroup: &str, reserved: &Amounts) -> Result<(), FileError> {
+    let cgroup = cgroup.trim_end_matches('/');
+    // The files go first here, to refuse a slice that does not exist.
+    mount.reserve(cgroup, reserved)?;
+    if cgroup.ends_with(".slice") && Path::new("/run/systemd/system").exists() {
+        Systemd::new(mount.is_unified()).reserve(cgroup, reserved)?;
+    }
+    Ok(())
+}
 
 #[derive(Debug)]
 pub(super) struct Writer {

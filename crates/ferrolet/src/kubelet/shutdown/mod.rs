@@ -1,6 +1,7 @@
 //! Graceful node shutdown: holds the machine back, through logind, until its pods have stopped in order of priority.
 
 mod order;
+mod record;
 
 use std::{collections::BTreeMap, convert::Infallible, fs, path::Path, sync::Arc, time::Duration};
 
@@ -12,6 +13,8 @@ use ferrolet_rules::{stop::Failure, time::Backoff};
 use ferrolet_systemd::Logind;
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
+
+pub use self::record::Record;
 
 /// The stock kubelet's file, so that the two agents leave one between them.
 const LOGIND_DROP_IN: &str = "/etc/systemd/logind.conf.d/99-kubelet.conf";
@@ -25,11 +28,14 @@ pub struct Shutdown {
     pub periods: BTreeMap<i32, Duration>,
     pub control: NodeControl,
     pub runtime: Arc<CriRuntime>,
+    pub record: Record,
 }
 
 impl Shutdown {
     /// Follows logind for ever.
     pub async fn watch(self) {
+        let record = self.record.clone();
+        self.control.add_metrics(move |page| record.write_metrics(page));
         for failures in 1.. {
             let Err(error) = self.follow().await;
             tracing::warn!(error = error_chain(&*error), "a shutdown would not wait for pods; trying again");
@@ -50,7 +56,7 @@ impl Shutdown {
             tracing::info!("the machine is shutting down; stopping pods");
             self.set_shutting_down(true);
             let stop = async {
-                self.stop_pods().await;
+                self.record.around(self.stop_pods()).await;
                 sleep(LAST_WORDS).await;
                 tracing::info!("letting the shutdown go on");
                 drop(delay);

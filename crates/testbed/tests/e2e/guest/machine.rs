@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use ferrolet_testbed::AGENT_PORT;
+
 use crate::harness::*;
 
 pub const CASES: &[Case] = &[
@@ -38,6 +40,12 @@ fn shutdown_stops_pods_in_order(t: &Test) -> Result<()> {
     }
     t.wait(&mirror, "running again", |pod| ready(pod) && instances(pod) != instances(&static_pod))?;
     assert_contains(text(&condition(&node, "Ready")["message"]), "node is shutting down");
+    let metrics = t.cluster.https(AGENT_PORT)?.get("/metrics")?.success()?;
+    let time = |which: &str| {
+        let name = format!("kubelet_graceful_shutdown_{which}_time_seconds ");
+        metrics.lines().find_map(|line| line.strip_prefix(&name)?.parse::<f64>().ok())
+    };
+    assert!(Some(0.0) < time("start") && time("start") < time("end"), "{:?} to {:?}", time("start"), time("end"));
     Ok(())
 }
 

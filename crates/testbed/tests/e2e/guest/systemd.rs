@@ -20,7 +20,13 @@ fn running_program(t: &Test) -> Result<String> {
 }
 
 fn limits_outlast_a_reload(t: &Test) -> Result<()> {
-    let reserved = json!({"podPidsLimit": 321, "systemReserved": {"memory": "100Mi"}});
+    t.cluster.in_guest("systemctl start agents.slice")?;
+    let reserved = json!({
+        "podPidsLimit": 321,
+        "enforceNodeAllocatable": ["pods", "kube-reserved"],
+        "kubeReserved": {"memory": "100Mi"},
+        "kubeReservedCgroup": "/agents.slice",
+    });
     t.cluster.start_agent(&t.agent.with_config(reserved))?;
     let size =
         |cpu, memory| json!({"requests": {"cpu": "100m", "memory": "32Mi"}, "limits": {"cpu": cpu, "memory": memory}});
@@ -37,6 +43,7 @@ fn limits_outlast_a_reload(t: &Test) -> Result<()> {
     let slice = cgroup.rsplit('/').next().unwrap_or_default();
     t.cluster.in_guest(&format!("systemctl daemon-reload; systemd-run --wait --slice={slice} true"))?;
     assert_eq!(t.cluster.in_guest(&read)?, before);
+    assert_eq!(property(t, "agents.slice", "MemoryMax")?, "104857600");
 
     assert_eq!(property(t, slice, "Transient")?, "yes");
     t.delete("pod")?;
