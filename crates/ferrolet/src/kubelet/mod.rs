@@ -16,6 +16,7 @@ use ferrolet_linux::{
     startup::{self, LockFile},
 };
 use ferrolet_node::{Backend, Client, ClientOptions, Node, Server};
+use ferrolet_plugins::Registry;
 use ferrolet_volumes::HostVolumes;
 
 use crate::{logging, process};
@@ -41,12 +42,14 @@ async fn run(settings: Box<Settings>) -> Result<()> {
     let server = Server::bind(translate::server(&settings, &name)?).await?;
     prepare_machine(&settings).await?;
 
+    let plugins = Registry::default();
     let volumes = HostVolumes::new(translate::volumes(&settings, &Size::read()?))?;
     let runtime = Arc::new(CriRuntime::new(translate::runtime(&settings), Arc::new(volumes))?);
     node_settings.static_sources = static_pods::sources(&settings, &name, &runtime)?;
     tracing::info!(node = name, version = env!("CARGO_PKG_VERSION"), standalone = client.is_none(), "starting");
     let node = Node::new(Backend::Containers(runtime.clone()), client.clone(), Some(server), node_settings);
     node.control().add_metrics(move |page| certificates.iter().flatten().for_each(|renewal| renewal.write(page)));
+    tokio::spawn(plugins.watch(&settings.root_dir)?);
     housekeeping::start(&settings, &name, client.as_ref(), node.control(), runtime.clone()).await;
     if !settings.shutdown_periods.is_empty() {
         let (periods, runtime) = (settings.shutdown_periods.clone(), runtime.clone());
