@@ -5,7 +5,10 @@ use std::{error::Error as _, sync::Arc, time::Duration};
 use bytes::{Buf, BufMut, Bytes};
 use ferrolet_backend::{Error, error_chain};
 use ferrolet_formats::GoDuration;
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Either},
+};
 use http::uri::PathAndQuery;
 use prost::Message;
 use tokio::{sync::Notify, time::Instant};
@@ -17,7 +20,7 @@ use tonic::{
 };
 
 use crate::{
-    CriSettings, SetupError,
+    CriSettings, Engine, SetupError,
     api::{Call, StartContainerRequest},
     metrics::Operations,
     tether::Tether,
@@ -47,6 +50,16 @@ impl CallError {
         matches!(self, Self::Refused { code, .. } if *code == wanted)
     }
 
+    fn of_engine(error: Error) -> Self {
+        let code = match error {
+            Error::Unavailable(message) => return Self::NoAnswer(message),
+            Error::NotFound(_) => Code::NotFound,
+            Error::Unsupported => Code::Unimplemented,
+            Error::Failed { .. } | Error::Rejected { .. } => Code::Unknown,
+        };
+        Self::Refused { code, message: error.to_string() }
+    }
+
     /// The error of a call that makes something. Whatever the runtime did not find, it is not the thing to be made.
     pub(crate) fn in_making(self, reason: Option<&'static str>) -> Error {
         match self {
@@ -71,13 +84,22 @@ impl From<CallError> for Error {
 
 /// A connection to the runtime and its image service.
 pub struct Client {
-    runtime: Service,
-    images: Service,
+    link: Link,
     /// `runtimeRequestTimeout`.
     pub(crate) timeout: Duration,
     /// Signalled by any sign that the runtime is unwell.
     pub(crate) trouble: Notify,
     pub(crate) operations: Operations,
+}
+
+enum Link {
+    Sockets(Box<Sockets>),
+    Engine(Arc<dyn Engine>),
+}
+
+struct Sockets {
+    runtime: Service,
+    images: Service,
 }
 
 #[derive(Clone)]
@@ -100,8 +122,24 @@ impl Client {
     pub(crate) fn new(settings: &CriSettings) -> Result<Arc<Self>, SetupError> {
         let runtime = Service::new(&settings.endpoint)?;
         let images = settings.image_endpoint.as_deref().map_or_else(|| Ok(runtime.clone()), Service::new)?;
+        Ok(Self::over(Link::Sockets(Box::new(Sockets { runtime, images })), settings))
+    }
+
+    pub(crate) fn of_engine(engine: Arc<dyn Engine>, settings: &CriSettings) -> Arc<Self> {
+        Self::over(Link::Engine(engine), settings)
+    }
+
+    fn over(link: Link, settings: &CriSettings) -> Arc<Self> {
         let (trouble, operations) = Default::default();
-        Ok(Arc::new(Self { runtime, images, timeout: settings.request_timeout, trouble, operations }))
+        Arc::new(Self { link, timeout: settings.request_timeout, trouble, operations })
+    }
+
+    /// The runtime, if it is in this process.
+    pub(crate) fn engine(&self) -> Option<&dyn Engine> {
+        match &self.link {
+            Link::Sockets(_) => None,
+            Link::Engine(engine) => Some(&**engine),
+        }
     }
 
     /// Makes a call with the usual deadline.
@@ -116,13 +154,38 @@ impl Client {
         limit: Duration,
     ) -> impl Future<Output = Result<C::Answer, CallError>> + use<'_, C> {
         let unreadable = |error| CallError::NoAnswer(format!("the answer to {} is unreadable: {error}", C::PATH));
-        self.send(C::PATH, request.encode_to_vec(), limit)
-            .map(move |answer| C::Answer::decode(answer?).map_err(unreadable))
+        match &self.link {
+            Link::Sockets(sockets) => Either::Left(
+                self.send(sockets, C::PATH, request.encode_to_vec(), limit)
+                    .map(move |answer| C::Answer::decode(answer?).map_err(unreadable)),
+            ),
+            Link::Engine(engine) => Either::Right(self.await_engine(C::PATH, request.ask(&**engine), limit)),
+        }
+    }
+
+    fn await_engine<'a, T: 'static>(
+        &'a self,
+        path: &'static str,
+        work: BoxFuture<'a, Result<T, Error>>,
+        limit: Duration,
+    ) -> BoxFuture<'a, Result<T, CallError>> {
+        Box::pin(async move {
+            let begun = Instant::now();
+            let outcome = tokio::time::timeout(limit, work).await;
+            self.operations.count(method(path), begun.elapsed(), !matches!(outcome, Ok(Ok(_))));
+            outcome.map_err(|_| late(path, limit))?.map_err(CallError::of_engine)
+        })
     }
 
     /// All calls share this one copy of the gRPC machinery.
-    fn send(&self, path: &'static str, request: Vec<u8>, limit: Duration) -> BoxFuture<'_, Result<Bytes, CallError>> {
-        let service = if path.contains("ImageService") { &self.images } else { &self.runtime };
+    fn send<'a>(
+        &'a self,
+        sockets: &'a Sockets,
+        path: &'static str,
+        request: Vec<u8>,
+        limit: Duration,
+    ) -> BoxFuture<'a, Result<Bytes, CallError>> {
+        let service = if path.contains("ImageService") { &sockets.images } else { &sockets.runtime };
         Box::pin(async move {
             let exchange = async {
                 let tether = match path {
@@ -139,7 +202,7 @@ impl Client {
                 grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
                 grpc.unary(tonic::Request::new(request), PathAndQuery::from_static(path), Encoded).await
             };
-            let (method, begun) = (path.rsplit('/').next().unwrap_or(path), Instant::now());
+            let (method, begun) = (method(path), Instant::now());
             let outcome = tokio::time::timeout(limit, exchange).await;
             self.operations.count(method, begun.elapsed(), !matches!(outcome, Ok(Ok(_))));
             let cause = match outcome {
@@ -156,6 +219,14 @@ impl Client {
             Err(CallError::NoAnswer(format!("no answer to {method} from {}: {cause}", service.address)))
         })
     }
+}
+
+fn method(path: &'static str) -> &'static str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+fn late(path: &'static str, limit: Duration) -> CallError {
+    CallError::NoAnswer(format!("{} timed out after {}", method(path), GoDuration(limit)))
 }
 
 /// A time limit in the protocol's unit, rounded up, since 0 means "at once" or "never".

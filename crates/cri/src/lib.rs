@@ -3,12 +3,15 @@
 //! [`CriRuntime`] uses the stock kubelet's labels, directories and cgroups, so either agent can take over the other's
 //! pods. It never polls a runtime that is well: a pidfd reports each exit, and a failed call starts the watch for the
 //! runtime's return. The agent may be killed between any two steps, so all that it keeps in memory can be read again.
+//!
+//! The runtime may also be an [`Engine`] in this process.
 
 mod actuated;
 pub mod api;
 mod client;
 mod config;
 mod containers;
+mod engine;
 mod exits;
 mod health;
 mod housekeeping;
@@ -18,6 +21,7 @@ mod log_files;
 mod metrics;
 mod node;
 mod observer;
+mod pace;
 mod resize;
 mod runtime;
 mod sandboxes;
@@ -52,6 +56,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{actuated::Actuated, log_files::LogFiles, node::Inventory, observer::Observer};
 pub use crate::{
     client::{CallError, Client},
+    engine::{Engine, Whereabouts},
     node::FEATURES,
     survey::{Survey, survey},
 };
@@ -126,7 +131,20 @@ pub struct CriRuntime {
 impl CriRuntime {
     /// Reads the machine and the saved state, which blocks briefly. The runtime need not be up.
     pub fn new(settings: CriSettings, storage: Arc<dyn PodStorage>) -> Result<Self, SetupError> {
-        let (client, host) = (Client::new(&settings)?, Host::new(settings.host)?);
+        Self::over(Client::new(&settings)?, settings, storage)
+    }
+
+    /// As [`new`](Self::new), for a runtime in this process. The settings' endpoints are not used.
+    pub fn with_engine(
+        settings: CriSettings,
+        storage: Arc<dyn PodStorage>,
+        engine: Arc<dyn Engine>,
+    ) -> Result<Self, SetupError> {
+        Self::over(Client::of_engine(engine, &settings), settings, storage)
+    }
+
+    fn over(client: Arc<Client>, settings: CriSettings, storage: Arc<dyn PodStorage>) -> Result<Self, SetupError> {
+        let host = Host::new(settings.host)?;
         let disks = Box::new(usage::Disks(client.clone()));
         let meter = Arc::new(Meter::new(settings.stats, &host, settings.pod_logs_dir.clone(), disks)?);
         let logs = Arc::new(LogFiles { pods: settings.pod_logs_dir, links: settings.container_logs_dir });

@@ -4,17 +4,48 @@
 //! records a failure, although the program may have begun. That would fail a job for no fault of its own. So for the
 //! length of such a call a shell holds the socket too.
 
-use std::{io, os::fd::AsFd, process::Stdio};
+use std::{
+    io,
+    os::fd::AsFd,
+    process::Stdio,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use hyper_util::rt::TokioIo;
 use tokio::{
     net::UnixStream,
     process::{Child, Command},
+    sync::Mutex,
 };
 use tonic::transport::{Channel, Endpoint};
 
 /// Its input ends when the agent does. It ignores the signal with which systemd then clears the agent's unit.
 const HOLDER: &str = "trap '' TERM; read _; exec sleep 10";
+
+/// How long a connection is offered to further calls. A burst of starts then costs a few shells, not one each.
+const SHARED_FOR: Duration = Duration::from_secs(1);
+
+/// The connection that new calls share.
+#[derive(Default)]
+pub struct Tethers(Mutex<Weak<Arc<Tether>>>);
+
+impl Tethers {
+    pub async fn get(&self, socket: &str) -> io::Result<Arc<Tether>> {
+        let mut offered = self.0.lock().await;
+        if let Some(offer) = offered.upgrade() {
+            return Ok(Arc::clone(&offer));
+        }
+        let tether = Arc::new(Tether::connect(socket).await?);
+        let offer = Arc::new(tether.clone());
+        *offered = Arc::downgrade(&offer);
+        tokio::spawn(async move {
+            tokio::time::sleep(SHARED_FOR).await;
+            drop(offer);
+        });
+        Ok(tether)
+    }
+}
 
 /// One connection. Dropping this ends the holder.
 pub struct Tether {
@@ -23,7 +54,7 @@ pub struct Tether {
 }
 
 impl Tether {
-    pub async fn connect(socket: &str) -> io::Result<Self> {
+    async fn connect(socket: &str) -> io::Result<Self> {
         let stream = UnixStream::connect(socket).await?;
         let mut holder = Command::new("/bin/sh");
         holder.args(["-c", HOLDER]).stdin(Stdio::piped()).stderr(Stdio::null()).process_group(0).kill_on_drop(true);
@@ -43,8 +74,6 @@ impl Tether {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use tokio::{io::AsyncReadExt, net::UnixListener, time::timeout};
 
     use super::*;
