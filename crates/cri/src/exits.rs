@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep};
 use tonic::Code;
 
 use crate::{
+    Whereabouts,
     api::{ContainerState, ContainerStatusRequest, PodSandboxState, PodSandboxStatusRequest},
     client::{CallError, Client},
 };
@@ -30,11 +31,11 @@ enum Life {
 
 /// The rest of the verbose information holds the environment, and must go nowhere.
 #[derive(Deserialize)]
-pub struct Process {
-    pub pid: i32,
+struct Process {
+    pid: i32,
     /// Only a sandbox has it here.
     #[serde(default)]
-    pub image: String,
+    image: String,
 }
 
 /// A pause between looks that grows with the time waited, so that an answer is never more than a tenth late.
@@ -42,8 +43,12 @@ pub async fn pause_since(start: Instant) {
     sleep((start.elapsed() / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
 }
 
-/// Returns once the runtime has recorded the end. If the process can be seen from here, `found` gets it and its cgroup.
-pub async fn ended(client: &Client, kind: Kind, id: &str, found: impl FnOnce(Process, &str)) {
+/// Returns once the runtime has recorded the end. If what runs can be seen from here, `found` is told where.
+pub async fn ended(client: &Client, kind: Kind, id: &str, found: impl FnOnce(Whereabouts)) {
+    if let Some(engine) = client.engine() {
+        engine.whereabouts(id).map(found);
+        return engine.ended(id).await;
+    }
     let process = loop {
         match look(client, kind, id, true).await {
             Ok(Life::Running(process)) => break process,
@@ -56,7 +61,7 @@ pub async fn ended(client: &Client, kind: Kind, id: &str, found: impl FnOnce(Pro
     if let Some(process) = process
         && let Some(watch) = ExitWatch::open(process.pid, id).await
     {
-        found(process, watch.cgroup());
+        found(Whereabouts { pid: Some(process.pid), cgroup: watch.cgroup().into(), image: process.image });
         watch.exited().await;
     }
     let start = Instant::now();

@@ -3,8 +3,8 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use ferrolet_backend::{
-    ByteStream, Capabilities, ContainerTarget, Error, Feature, Health, LogOptions, NodeBackend, NodeDescription,
-    Notifier, PodExt, Relay, Result, StreamChoice,
+    ByteStream, Capabilities, ContainerTarget, Duplex, Error, Feature, Health, LogOptions, NodeBackend,
+    NodeDescription, Notifier, PodExt, Relay, Result, Stdio, StreamChoice,
     api::{ContainerImage, NodeRuntimeHandler, NodeRuntimeHandlerFeatures, Pod},
     async_trait,
     stats::{Detail, Summary},
@@ -90,6 +90,12 @@ impl CriRuntime {
         self.image_directory.get_or_try_init(ask).await.cloned()
     }
 
+    fn ready_sandbox(&self, pod: &Pod) -> Result<String> {
+        self.observer
+            .sandbox_of(pod.uid())
+            .ok_or_else(|| Error::NotFound(format!("pod {} has no sandbox", pod.to_ref())))
+    }
+
     async fn take_inventory(&self) -> Result<Inventory> {
         let (version, status, images) = tokio::try_join!(
             self.client.call(version_request()),
@@ -143,7 +149,7 @@ impl NodeBackend for CriRuntime {
         Capabilities {
             runtime_name: self.name.get().cloned().unwrap_or_default(),
             notifies: true,
-            relays_streams: true,
+            relays_streams: self.client.engine().is_none(),
             sandboxes: true,
             images: true,
             probes: false,
@@ -172,7 +178,7 @@ impl NodeBackend for CriRuntime {
     async fn logs(&self, target: &ContainerTarget, options: &LogOptions) -> Result<ByteStream> {
         let path = status::of_container(&self.client, &target.id).await?.log_path;
         let (client, id) = (self.client.clone(), target.id.clone());
-        Ok(logs::read(path, options, async move { exits::ended(&client, Kind::Container, &id, |_, _| ()).await }))
+        Ok(logs::read(path, options, async move { exits::ended(&client, Kind::Container, &id, drop).await }))
     }
 
     async fn stats(&self, pods: &[Arc<Pod>], detail: Detail) -> Result<Summary> {
@@ -190,6 +196,18 @@ impl NodeBackend for CriRuntime {
         page.finish()
     }
 
+    async fn exec(&self, target: &ContainerTarget, command: &[String], stdio: Stdio) -> Result<i32> {
+        self.client.engine().ok_or(Error::Unsupported)?.exec(&target.id, command, stdio).await
+    }
+
+    async fn attach(&self, target: &ContainerTarget, stdio: Stdio) -> Result<()> {
+        self.client.engine().ok_or(Error::Unsupported)?.attach(&target.id, stdio).await
+    }
+
+    async fn port_forward(&self, pod: &Pod, port: u16) -> Result<Box<dyn Duplex>> {
+        self.client.engine().ok_or(Error::Unsupported)?.port_forward(&self.ready_sandbox(pod)?, port).await
+    }
+
     async fn relay(&self, request: Relay<'_>) -> Result<http::Uri> {
         let answer = match request {
             Relay::Exec(target, command, StreamChoice { stdin, stdout, stderr, tty }) => {
@@ -202,9 +220,7 @@ impl NodeBackend for CriRuntime {
                     .await?
             }
             Relay::PortForward(pod, ports) => {
-                let sandbox = self.observer.sandbox_of(pod.uid());
-                let pod_sandbox_id =
-                    sandbox.ok_or_else(|| Error::NotFound(format!("pod {} has no sandbox", pod.to_ref())))?;
+                let pod_sandbox_id = self.ready_sandbox(pod)?;
                 let port = ports.iter().copied().map(i32::from).collect();
                 self.client.call(PortForwardRequest { pod_sandbox_id, port }).await?
             }

@@ -19,9 +19,10 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::Code;
 
 use crate::{
+    Whereabouts,
     api::{self, ContainerFilter, ListContainersRequest, ListPodSandboxRequest, PodSandboxFilter, PodSandboxState},
     client::{CallError, Client},
-    exits::{self, Kind, Process},
+    exits::{self, Kind},
     labels::{self, Labels},
     log_files::LogFiles,
     status,
@@ -46,7 +47,7 @@ struct Known {
     tracked: Arc<OnceLock<Tracked>>,
 }
 
-type Tracker = Box<dyn FnOnce(Process, &str) -> Result<(), FileError> + Send>;
+type Tracker = Box<dyn FnOnce(Whereabouts) -> Result<(), FileError> + Send>;
 
 #[derive(Clone)]
 enum Facts {
@@ -179,7 +180,7 @@ impl Observer {
     fn tracker(&self, pod: &PodRef, id: &str, facts: &Facts, tracked: &Arc<OnceLock<Tracked>>) -> Tracker {
         let (meter, logs, tracked) = (self.meter.clone(), self.logs.clone(), Arc::downgrade(tracked));
         let (pod, id, facts) = (pod.clone(), id.to_owned(), facts.clone());
-        Box::new(move |Process { pid, image }, cgroup| {
+        Box::new(move |Whereabouts { pid, cgroup, image }| {
             let Some(tracked) = tracked.upgrade().filter(|tracked| tracked.get().is_none()) else { return Ok(()) };
             let (role, image, started) = match facts {
                 Facts::Sandbox(_, made) => (Role::Sandbox, image, made),
@@ -189,7 +190,7 @@ impl Observer {
                     (Role::Container { name: run.name, logs }, run.image, started)
                 }
             };
-            let entry = meter.track(&pod, Run { id, role, image, started, cgroup: cgroup.into(), pid })?;
+            let entry = meter.track(&pod, Run { id, role, image, started, cgroup, pid })?;
             tracked.get_or_init(|| entry);
             Ok(())
         })
@@ -199,8 +200,8 @@ impl Observer {
         let (client, notifier, pod, id) =
             (self.client.clone(), self.notifier.get()?.clone(), pod.uid.clone(), id.to_owned());
         Some(AbortOnDropHandle::new(tokio::spawn(async move {
-            let found = |process, cgroup: &str| {
-                if let Err(error) = track(process, cgroup) {
+            let found = |whereabouts| {
+                if let Err(error) = track(whereabouts) {
                     tracing::warn!(%error, %pod, id, "a container will have no stats");
                 }
             };

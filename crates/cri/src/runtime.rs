@@ -132,6 +132,9 @@ impl ContainerRuntime for CriRuntime {
     }
 
     async fn run(&self, id: &ContainerId, command: &[String], timeout: Option<Duration>) -> Result<RunOutcome> {
+        if let Some(engine) = self.client.engine() {
+            return engine.run(id, command, timeout).await;
+        }
         let request = ExecSyncRequest {
             container_id: id.to_string(),
             cmd: command.to_vec(),

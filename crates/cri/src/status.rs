@@ -38,7 +38,8 @@ pub async fn container_facts(
     stopped: bool,
 ) -> Result<ContainerFacts, CallError> {
     let mut status = of_container(client, &listed.id).await?;
-    for _ in 0..OOM_NOTICE_TRIES {
+    // An engine gives an exit and its cause together.
+    for _ in (0..OOM_NOTICE_TRIES).filter(|_| client.engine().is_none()) {
         let age = Timestamp::now().duration_since(time(status.finished_at)).try_into().unwrap_or(Duration::ZERO);
         if stopped || status.exit_code != KILLED || status.reason != "Error" || age > OOM_NOTICE_WAIT * OOM_NOTICE_TRIES
         {

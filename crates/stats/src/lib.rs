@@ -40,6 +40,7 @@ use crate::{
 pub use crate::{
     disks::{DiskUsage, RuntimeDisks, RuntimeUsage, Store},
     roster::{Role, Run, Tracked},
+    walk::disk_usage,
 };
 
 /// The kubelet's settings that concern stats. The default is the kubelet's.

@@ -35,8 +35,8 @@ pub struct Run {
     pub started: Timestamp,
     /// Its cgroup, by its path from the root.
     pub cgroup: String,
-    /// One of its processes, which leads to the pod's network.
-    pub pid: i32,
+    /// One of its processes, which leads to the pod's network. A sandbox need not have any.
+    pub pid: Option<i32>,
 }
 
 /// What a [`Run`] is to its pod.

@@ -247,6 +247,7 @@ impl Pass<'_> {
         let is_container = |run: &RunEntry| matches!(run.run.role, Role::Container { .. });
         let mut runs = entry.runs();
         let first = runs.iter().min_by_key(|run| (is_container(run), run.run.started))?.clone();
+        let member = first.run.pid.or_else(|| runs.iter().find_map(|run| run.run.pid));
         // While a container is being replaced, only its new run is shown.
         runs.retain(|run| is_container(run));
         runs.sort_by(|one, other| {
@@ -257,7 +258,7 @@ impl Pass<'_> {
         Some(PodReading {
             containers: runs.into_iter().filter_map(|run| self.container(run)).collect(),
             sample: entry.cgroup.get().and_then(|cgroup| self.sample(cgroup, &entry.rate, first.run.started)),
-            interfaces: self.interfaces(&format!("/proc/{}", first.run.pid)),
+            interfaces: member.map(|pid| self.interfaces(&format!("/proc/{pid}"))).unwrap_or_default(),
             entry,
             first,
         })

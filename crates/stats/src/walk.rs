@@ -30,6 +30,11 @@ pub(crate) fn file_system(path: &Path) -> Result<FsStats, FileError> {
     })
 }
 
+/// The room that the content of a directory takes. It blocks.
+pub fn disk_usage(directory: &Path) -> Result<DiskUsage, FileError> {
+    Ok(Tally::new().content(directory)?.finish())
+}
+
 /// Adds up files, each once however many names it has.
 pub(crate) struct Tally {
     usage: DiskUsage,

@@ -109,7 +109,7 @@ impl Node {
             _ => Role::Container { name: name.into(), logs: self.path("logs").join(name) },
         };
         let (started, pid) = (Timestamp::from_second(second).unwrap(), std::process::id().try_into().unwrap());
-        let run = Run { cgroup: format!("/{id}"), id, role, image: "image".into(), started, pid };
+        let run = Run { cgroup: format!("/{id}"), id, role, image: "image".into(), started, pid: Some(pid) };
         self.meter.track(&pod.to_ref(), run).unwrap()
     }
 
