@@ -8,6 +8,7 @@ pub const CASES: &[Case] = &[
     case!(limits_outlast_a_reload).alone(),
     case!(readiness_is_announced_and_the_watchdog_fed).alone(),
     case!(removing_the_package_switches_back).alone(),
+    case!(switch_check_gives_the_doctors_verdict).alone(),
     case!(switch_is_undone_if_the_agent_refuses_its_settings).alone(),
 ];
 
@@ -74,6 +75,26 @@ fn removing_the_package_switches_back(t: &Test) -> Result<()> {
         assert_eq!(instances(&t.wait_ready("pod")?), before, "after `{script}`");
     }
     Ok(())
+}
+
+fn switch_check_gives_the_doctors_verdict(t: &Test) -> Result<()> {
+    let check = |parts: &[&str]| {
+        let output = t.cluster.in_guest("ferrolet-switch check 2>&1 && echo 'exit 0.' || echo \"exit $?.\"")?;
+        parts.iter().for_each(|part| assert_contains(&output, part));
+        anyhow::Ok(())
+    };
+    let stock = ferrolet_testbed::Agent::stock();
+    t.cluster.start_agent(&stock)?;
+    t.start("pod", json!({}))?;
+    let pid = property(t, "kubelet", "MainPID")?;
+    check(&["cgroup v2", "containerd", "is safe", "exit 0."])?;
+    assert_eq!(property(t, "kubelet", "MainPID")?, pid);
+
+    t.cluster.start_agent(&stock.with_config(json!({"featureGates": {"EventedPLEG": true}})))?;
+    check(&["EventedPLEG", "not safe", "exit 3."])?;
+
+    t.cluster.in_guest("systemctl stop kubelet")?;
+    check(&["is not running", "exit 1."])
 }
 
 fn switch_is_undone_if_the_agent_refuses_its_settings(t: &Test) -> Result<()> {
