@@ -82,6 +82,8 @@ pub trait NodeBackend: Send + Sync + 'static {
 pub struct NodeDescription {
     /// `cpu`, `memory`, `pods` and any other resource. A resource that is left out is not limited at admission.
     pub capacity: ResourceList,
+    /// The part of the capacity that pods cannot have for now, such as devices that have failed.
+    pub unhealthy: ResourceList,
     /// Labels that are kept on the Node.
     pub labels: BTreeMap<String, String>,
     /// Taints that the Node is created with.
@@ -171,6 +173,8 @@ pub enum Feature {
     HostPathVolumes,
     /// `nfs` volumes, and claims on local, host path and NFS persistent volumes.
     PersistentVolumes,
+    /// Devices that a pod claims through dynamic resource allocation.
+    ResourceClaims,
     /// Changes to the resources of a running container.
     Resize,
     /// Privileged containers, added capabilities, the host's PID and IPC namespaces, and sysctls.

@@ -33,7 +33,7 @@ fn needs(pod: &Pod) -> Vec<Need> {
     let mut needs = used(
         "spec",
         [
-            ("resourceClaims", !spec.resource_claims.or_empty().is_empty(), None),
+            ("resourceClaims", !spec.resource_claims.or_empty().is_empty(), Some(Feature::ResourceClaims)),
             ("hostnameOverride", spec.hostname_override.is_some(), None),
             ("hostUsers", spec.host_users == Some(false), Some(Feature::UserNamespaces)),
             ("hostPID", spec.host_pid == Some(true), Some(Feature::HostAccess)),
