@@ -48,6 +48,9 @@ pub trait ContainerRuntime: NodeBackend {
         Ok(())
     }
 
+    /// Hears, perhaps many times, that a pod has begun to stop for good, so that a new pod can wait for what it holds.
+    fn leaving(&self, _pod: &PodRef) {}
+
     /// Undoes [`prepare`](Self::prepare) once the pod has stopped for good. Its ended runs and their logs stay.
     async fn release(&self, _pod: &PodRef) -> Result<()> {
         Ok(())

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ferrolet_backend::{
     ApiQuantity, PodExt, ResourceList,
-    api::{Pod, ResourceRequirements},
+    api::{Container, Pod, ResourceRequirements},
     is_sidecar,
 };
 use ferrolet_formats::Quantity;
@@ -83,6 +83,19 @@ impl Bound {
 pub fn is_limited(pod: &Pod, resource: &str) -> bool {
     Bound::Limit.of(pod.spec().resources.as_ref(), resource).is_some()
         || pod.declared_containers().all(|container| Bound::Limit.of(container.resources.as_ref(), resource).is_some())
+}
+
+/// Whether the static CPU and memory policies apply to the pod. They leave out one with resources of its own.
+pub fn can_be_pinned(pod: &Pod) -> bool {
+    let shared = pod.spec().resources.as_ref();
+    Qos::of(pod) == Qos::Guaranteed && [Bound::Request, Bound::Limit].iter().all(|bound| bound.all(shared).is_empty())
+}
+
+/// How many CPUs the static policy gives a container for itself (`guaranteedCPUs`).
+pub fn exclusive_cpus(pod: &Pod, container: &Container) -> usize {
+    let millicores = Bound::Request.of(container.resources.as_ref(), CPU);
+    let whole = millicores.filter(|millicores| millicores % 1000 == 0 && can_be_pinned(pod));
+    whole.map_or(0, |millicores| usize::try_from(millicores / 1000).unwrap_or(usize::MAX))
 }
 
 /// Adds `more` to `total`.

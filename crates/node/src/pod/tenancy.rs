@@ -22,7 +22,7 @@ use tokio::{sync::watch, time::Instant};
 use crate::{
     Backend,
     clock::sleep_until,
-    pods::{PodCell, Report, Wish},
+    pods::{PodCell, Published, Report, Wish},
     shared::Shared,
 };
 
@@ -66,7 +66,7 @@ impl Tenancy {
             nodes: shared.node.view(),
             room: shared.room.subscribe(),
             resize_pending: None,
-            previous: Arc::new(wish.pod.status.clone().unwrap_or_default()),
+            previous: wish.published.as_ref().filter(|_| !wish.pod.is_static()).and_then(|it| it.status.clone()).unwrap_or_default(),
             informed: !wish.pod.is_static(),
             began: shared.clock.now(),
             deadline: None,
@@ -108,7 +108,7 @@ impl Tenancy {
         let mut inherited = None;
         if let Some(mirror) = self.wish.published.as_ref().filter(|_| !self.informed) {
             self.informed = true;
-            inherited = mirror.status.clone().filter(|status| status.start_time.is_some()).map(Arc::new);
+            inherited = mirror.status.clone().filter(|status| status.start_time.is_some());
             self.previous = inherited.clone().unwrap_or_else(|| Arc::clone(&self.previous));
         }
         Orders { pod: self.granted(), stop: self.stop(), inherited }
@@ -184,6 +184,19 @@ impl Tenancy {
     /// Notes that the pod has begun to stop, so that a new pod waits for its place instead of being refused.
     pub fn mark_leaving(&self) {
         self.shared.ledger.lock().mark_leaving(&self.cell.id.uid);
+        if let Backend::Containers(runtime) = &self.shared.backend {
+            runtime.leaving(&self.cell.id);
+        }
+    }
+
+    /// The published version, if the pod may rest at it: the server has all that there is to say, nothing is due, and
+    /// a new task would know all that this one does, which it would not of a crash loop.
+    pub fn settled(&self) -> Option<Arc<Published>> {
+        let published = self.wish.published.as_ref().filter(|it| it.json.is_some() && !it.deleting)?;
+        let ours = &*self.previous;
+        let steady = ours.phase.as_deref() == Some("Running") && container_statuses(ours).all(|it| it.restart_count == 0);
+        let quiet = (steady || is_terminal(ours)) && self.deadline.is_none() && self.resize_pending.is_none();
+        (quiet && own_part(published.status.as_ref()?, ours) == *ours).then(|| Arc::clone(published))
     }
 
     /// Hands the pod's status to its reporter. What an ended pod held is free before anyone can read of its end.
@@ -191,7 +204,7 @@ impl Tenancy {
         if view.ended {
             self.shared.release(&self.cell.id.uid);
         }
-        let published = self.wish.published.as_ref().and_then(|pod| pod.status.as_ref());
+        let published = self.wish.published.as_ref().and_then(|published| published.status.as_deref());
         let mut status = view.status(Surroundings {
             previous: &self.previous,
             published,
