@@ -5,7 +5,6 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -19,7 +18,7 @@ use ferrolet_backend::{
 };
 use ferrolet_formats::fnv1a32;
 use ferrolet_rules::{resize::sizes_differ, resources::Qos};
-use ferrolet_storage::{During, Result, blocking, if_present, replace_file};
+use ferrolet_storage::{During, Result, blocking, read_or_set_aside, replace_file};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -190,19 +189,10 @@ fn decode(bytes: &[u8]) -> Option<State> {
     serde_json::from_slice(envelope.data.as_bytes()).ok()
 }
 
-fn read_or_set_aside<T>(path: &Path, decode: impl Fn(&[u8]) -> Option<T>) -> Result<Option<T>> {
-    let Some(bytes) = if_present(fs::read(path)).during("read", path)? else { return Ok(None) };
-    let decoded = decode(&bytes);
-    if decoded.is_none() {
-        let aside = path.with_extension("damaged");
-        fs::rename(path, &aside).during("set aside", path)?;
-        tracing::warn!(file = %aside.display(), "a damaged state file was set aside");
-    }
-    Ok(decoded)
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use serde_json::json;
 
     use super::*;

@@ -46,6 +46,18 @@ pub fn replace_file(path: &Path, content: &[u8], mode: u32) -> Result<()> {
     publish().inspect_err(|_| drop(fs::remove_file(&draft))).during("write", path)
 }
 
+/// Reads a state file, if there is one. One that `decode` refuses is renamed to end in `.damaged`, and counts as none.
+pub fn read_or_set_aside<T>(path: &Path, decode: impl Fn(&[u8]) -> Option<T>) -> Result<Option<T>> {
+    let Some(bytes) = if_present(fs::read(path)).during("read", path)? else { return Ok(None) };
+    let decoded = decode(&bytes);
+    if decoded.is_none() {
+        let aside = path.with_extension("damaged");
+        fs::rename(path, &aside).during("set aside", path)?;
+        tracing::warn!(file = %aside.display(), "a damaged state file was set aside");
+    }
+    Ok(decoded)
+}
+
 /// Does work on local files away from the runtime's thread. The work runs to its end even if the future is dropped.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {

@@ -24,7 +24,7 @@ mod writer;
 pub use directories::{Directories, Owners, UserOf};
 pub use error::{During, FileError, Result, if_present};
 pub use fd::descriptor_path;
-pub use files::{blocking, list_dir, make_dirs, replace_file};
+pub use files::{blocking, list_dir, make_dirs, read_or_set_aside, replace_file};
 pub use layout::{Plugin, PodDir, PodDirs, VolumeDir, element};
 pub use mounts::{WantedMount, mount_error, nested_mount_points, wanted_mounts};
 pub use ownership::FsGroup;

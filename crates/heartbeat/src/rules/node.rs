@@ -146,7 +146,8 @@ fn describe(
 ) {
     let withdrew = |name: &str| published.is_some_and(|published| published.capacity.contains_key(name));
     let capacity = resources::capacity(description, &status.capacity.take().unwrap_or_default(), withdrew);
-    status.allocatable = (!capacity.is_empty()).then(|| resources::allocatable(&capacity, &settings.reserved));
+    let allocatable = || resources::allocatable(&capacity, &description.unhealthy, &settings.reserved);
+    status.allocatable = (!capacity.is_empty()).then(allocatable);
     status.capacity = (!capacity.is_empty()).then_some(capacity);
     // Until the cloud controller has spoken, only an address that the operator chose is published.
     if !settings.external_cloud_provider || (status.addresses.is_none() && settings.provided_node_ip.is_some()) {

@@ -18,14 +18,14 @@ pub fn capacity(
     foreign.chain(&description.capacity).map(|(name, amount)| (name.clone(), amount.clone())).collect()
 }
 
-/// What pods may request: the capacity less what is reserved, and for memory also less the huge pages.
-pub fn allocatable(capacity: &ResourceList, reserved: &[(String, Reservation)]) -> ResourceList {
+/// What pods may request: the capacity less what is unhealthy or reserved, and for memory also less the huge pages.
+pub fn allocatable(capacity: &ResourceList, unhealthy: &ResourceList, reserved: &[(String, Reservation)]) -> ResourceList {
     // Both the backend's amounts and the server's have been validated.
     let parse = |amount: &ApiQuantity| Quantity::parse(&amount.0).unwrap_or_default();
     let left = |name: &str, total: Quantity| {
         let reservations = reserved.iter().filter(|(resource, _)| resource == name).map(|(_, r)| amount_of(*r, total));
         let huge_pages = capacity.iter().filter(|(other, _)| name == "memory" && other.starts_with(HUGE_PAGES));
-        let taken = reservations.chain(huge_pages.map(|(_, amount)| parse(amount)));
+        let taken = reservations.chain(huge_pages.map(|(_, amount)| parse(amount))).chain(unhealthy.get(name).map(parse));
         taken.fold(total, Quantity::saturating_sub).max(Quantity::default())
     };
     capacity.iter().map(|(name, total)| (name.clone(), ApiQuantity(left(name, parse(total)).to_string()))).collect()
@@ -57,9 +57,10 @@ mod tests {
             ("cpu=2", vec![amount("cpu", "100m"), amount("cpu", "400m"), amount("pid", "9")], "cpu=1500m"),
             ("memory=4Gi hugepages-2Mi=1Gi", vec![amount("memory", "100Mi")], "memory=2972Mi hugepages-2Mi=1Gi"),
             ("ephemeral-storage=10Gi", vec![tenth], "ephemeral-storage=9Gi"),
+            ("a.io/faulty=4", vec![], "a.io/faulty=3"),
             ("memory=1Gi", vec![amount("memory", "2Gi")], "memory=0"),
         ] {
-            assert_eq!(allocatable(&list(capacity), &reserved), list(expected), "{capacity}");
+            assert_eq!(allocatable(&list(capacity), &list("a.io/faulty=1"), &reserved), list(expected), "{capacity}");
         }
     }
 

@@ -59,6 +59,7 @@ pub(super) fn at_once(shared: &Shared, cell: &PodCell, arrival: Arrival) {
 /// Waits until the pod is to be driven, which a deleted one is too. False if it is refused.
 pub(super) async fn wait(shared: &Shared, cell: &PodCell) -> bool {
     let (mut wishes, mut room) = (cell.wish.subscribe(), shared.room.subscribe());
+    let mut views = shared.node.view();
     loop {
         let wish = wishes.borrow_and_update().clone();
         if is_over(&wish) || shared.ledger.lock().holds(&cell.id.uid) {
@@ -86,6 +87,7 @@ pub(super) async fn wait(shared: &Shared, cell: &PodCell) -> bool {
         tokio::select! {
             _ = wishes.changed() => {}
             _ = room.changed() => {}
+            Ok(()) = views.changed() => {}
             () = tokio::time::sleep(ASK_AGAIN) => {}
         }
     }

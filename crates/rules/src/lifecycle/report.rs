@@ -23,13 +23,15 @@ impl Lifecycle {
                 .running()
                 .is_some_and(|run| actuation(self.container(slot), &run.facts) != Actuation::None)
         });
+        // The cluster gives a pod's claims to others as soon as it reads of the pod's end.
+        let has_claims = self.pod.spec().resource_claims.as_ref().is_some_and(|claims| !claims.is_empty());
         (self.observed && self.handover_until(now).is_none()).then(|| PodView {
             pod: &self.pod,
             runtime_name: &self.capabilities.runtime_name,
             containers: self.slots().map(|slot| self.container_view(slot, now)).collect(),
             sandbox_ready: self.usable_sandbox().is_some(),
             ips: self.own_ips(),
-            ended: self.stage >= Stage::Ended,
+            ended: self.stage >= if has_claims { Stage::Released } else { Stage::Ended },
             failure,
             handle: None,
             resizing: (resizing && self.ending.is_none()).then_some(self.resize_error.as_deref()),
