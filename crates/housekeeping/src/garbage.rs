@@ -1,7 +1,10 @@
 //! Garbage collection beyond what the core does for each pod: unused images, the runtime's leftovers and, when the disk
 //! is short, the containers of pods that have ended. It wakes every five minutes, and for the guard of the disk.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use ferrolet_backend::{Error, PodExt, Result};
 use ferrolet_linux::{
@@ -19,6 +22,8 @@ use crate::{RETRY, Runtime, StoredImage, Tenants};
 const PERIOD: Duration = Duration::from_secs(300);
 /// An image that was just looked up or pulled is about to get its container.
 const ABOUT_TO_BE_USED: Duration = Duration::from_secs(30);
+/// Removals can be slow, and pods start meanwhile, so a listing older than this is taken again.
+const LISTING_LIFE: Duration = Duration::from_secs(1);
 
 /// When unused images are removed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -139,8 +144,15 @@ impl<'a> Collector<'a> {
     async fn remove_ended_runs(&self) -> Result<()> {
         let mut outcome = Ok(());
         for pod in self.node.ended().iter().filter(|pod| !pod.is_static()) {
-            for run in self.runtime.observe(&pod.to_ref()).await?.containers.iter().filter(|run| run.ended().is_some())
-            {
+            let facts = match self.runtime.observe(&pod.to_ref()).await {
+                Ok(facts) => facts,
+                Err(error @ Error::Unavailable(_)) => return Err(error),
+                Err(error) => {
+                    outcome = Err(error);
+                    continue;
+                }
+            };
+            for run in facts.containers.iter().filter(|run| run.ended().is_some()) {
                 match self.runtime.remove(&run.id).await {
                     Ok(()) | Err(Error::NotFound(_)) => {}
                     failed => outcome = failed,
@@ -175,9 +187,14 @@ impl<'a> Collector<'a> {
     /// One that stays spares no other.
     async fn remove_images(&self, wanted: Option<u64>) -> Result<u64> {
         let mut history = self.history.lock().await;
-        let (mut freed, mut failure) = (0_u64, None);
-        let images = self.runtime.images().await?;
-        for Unused { image, overdue } in history.update(images, &self.policy, wanted.is_none(), Instant::now()) {
+        let (mut freed, mut failure, mut tried) = (0_u64, None, HashSet::new());
+        let (mut unused, mut listed) = (Vec::new().into_iter(), None::<Instant>);
+        loop {
+            if listed.is_none_or(|listed| listed.elapsed() > LISTING_LIFE) {
+                let (images, now) = (self.runtime.images().await?, Instant::now());
+                (unused, listed) = (history.update(images, &self.policy, wanted.is_none(), now).into_iter(), Some(now));
+            }
+            let Some(Unused { image, overdue }) = unused.find(|it| tried.insert(it.image.id.clone())) else { break };
             if wanted.is_some_and(|wanted| freed >= wanted) && !overdue {
                 break;
             }

@@ -75,7 +75,7 @@ enum Phase {
     Ready {
         from: Option<Instant>,
     },
-    Reclaiming,
+    Reclaiming(Signal),
     Evicting(Breach),
     Killing,
 }
@@ -98,8 +98,9 @@ pub struct Gauge {
     /// When a threshold was last crossed, for as long as the condition holds.
     last_crossed: Option<Instant>,
     phase: Phase,
-    /// Whether the last remedy was a reclaim, so that the next is an eviction.
-    reclaimed: bool,
+    /// What the last remedy was for, if it was a reclaim. The next for that signal is an eviction; another signal may be
+    /// of another disk, which has garbage of its own.
+    reclaimed: Option<Signal>,
 }
 
 impl Gauge {
@@ -107,7 +108,7 @@ impl Gauge {
     pub fn new(resource: Resource, thresholds: Vec<Threshold>, calm: Duration, shown_at: Option<Instant>) -> Self {
         let track = |threshold| Tracked { threshold, floor: 0, crossed_since: None, breach: None };
         let (tracked, phase) = (thresholds.into_iter().map(track).collect(), Phase::Ready { from: None });
-        Self { resource, tracked, calm, last_read: None, last_crossed: shown_at, phase, reclaimed: false }
+        Self { resource, tracked, calm, last_read: None, last_crossed: shown_at, phase, reclaimed: None }
     }
 
     pub fn pressure(&self) -> bool {
@@ -139,12 +140,12 @@ impl Gauge {
             .is_some_and(|(signal, floor)| readings.of(signal).is_some_and(|supply| supply.available < floor));
         let (phase, step) = match (self.phase, worst) {
             (Phase::Ready { .. }, None) => {
-                self.reclaimed = false;
+                self.reclaimed = None;
                 return None;
             }
             (Phase::Ready { from }, Some(breach)) if from.is_none_or(|from| time >= from) => {
-                match self.resource == Resource::Disk && !self.reclaimed {
-                    true => (Phase::Reclaiming, Step::Reclaim(breach)),
+                match self.resource == Resource::Disk && self.reclaimed != Some(breach.signal) {
+                    true => (Phase::Reclaiming(breach.signal), Step::Reclaim(breach)),
                     false => (Phase::Evicting(breach), Step::Evict(breach)),
                 }
             }
@@ -169,7 +170,7 @@ impl Gauge {
     }
 
     fn rest(&mut self, until: Instant) {
-        self.reclaimed = self.phase == Phase::Reclaiming;
+        self.reclaimed = if let Phase::Reclaiming(signal) = self.phase { Some(signal) } else { None };
         self.phase = Phase::Ready { from: Some(until) };
     }
 
@@ -182,11 +183,13 @@ impl Gauge {
         patience.chain([calm, rested]).flatten().filter(|time| Some(*time) > self.last_read).min()
     }
 
-    /// For each signal, the next amount below which there is more to do.
+    /// For each signal, the next amount below which there is more to do. No reading is below zero, although pods can
+    /// use more than their share, which would ring an alarm at zero again and again.
     pub fn floors(&self) -> Vec<(Signal, i64)> {
-        let uncrossed = self.tracked.iter().filter(|tracked| tracked.crossed_since.is_none() && tracked.floor > 0);
+        let uncrossed = self.tracked.iter().filter(|tracked| tracked.crossed_since.is_none());
         let mut floors: Vec<_> =
             uncrossed.map(|it| (it.threshold.signal, it.floor)).chain(self.last_margin()).collect();
+        floors.retain(|(_, floor)| *floor > 0);
         floors.sort_by_key(|(signal, floor)| (*signal, -floor));
         floors.dedup_by_key(|(signal, _)| *signal);
         floors
@@ -284,6 +287,30 @@ mod tests {
         ] {
             assert_eq!(play(thresholds, false, script), expected, "{what}");
         }
+    }
+
+    #[test]
+    fn each_disk_is_reclaimed_before_a_pod_goes_for_it() {
+        let (start, disks) = (Instant::now(), [Signal::NodeBytes, Signal::ImageBytes]);
+        let mut gauge = Gauge::new(Resource::Disk, disks.map(|disk| hard(disk, 100)).into(), 30 * SECOND, None);
+        let steps = [(0, [99, 99]), (5, [500, 99]), (10, [500, 99])].map(|(second, left)| {
+            let supplies = disks.into_iter().zip(left.map(|available| Supply { capacity: 1000, available })).collect();
+            let step = gauge.observe(&Readings { supplies, images_apart: true }, start + second * SECOND);
+            gauge.remedied(start + second * SECOND);
+            match step {
+                Some(Step::Reclaim(breach)) => ("reclaim", breach.signal),
+                Some(Step::Evict(breach)) => ("evict", breach.signal),
+                other => panic!("{other:?} at {second}s"),
+            }
+        });
+        assert_eq!(steps, [("reclaim", disks[0]), ("reclaim", disks[1]), ("evict", disks[1])]);
+    }
+
+    #[test]
+    fn with_nothing_left_there_is_no_level_to_wait_for() {
+        let mut gauge = Gauge::new(Resource::Memory, vec![hard(Signal::PodsMemory, 100)], 30 * SECOND, None);
+        assert!(gauge.observe(&reading(Signal::PodsMemory, Some(0)), Instant::now()).is_some());
+        assert_eq!(gauge.floors(), []);
     }
 
     #[test]

@@ -72,6 +72,14 @@ async fn a_short_disk_loses_its_garbage_before_any_pod() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_ended_pod_that_cannot_be_read_spares_no_other() {
+    let rig = Rig::new(&[("a", 0, 950)]);
+    rig.world.send_modify(|world| world.ended = ["unreadable", "job"].map(|name| pod(name, 0, json!({}))).into());
+    let journal = rig.play(&settings(&[(NodeBytes, 100, None)]), CALM, sleep(SECOND)).await;
+    assert_eq!(journal[2..], ["0 remove container job", "0 ContainerGCFailed"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn pressure_from_before_a_restart_holds_for_the_transition_period() {
     let (rig, shown) = (Rig::new(&[("a", 0, 1)]), Pressure { disk: true, ..CALM });
     assert_eq!(rig.play(&settings(&[]), shown, sleep(100 * SECOND)).await, ["30 memory false disk false"]);

@@ -30,3 +30,20 @@ async fn an_image_that_stays_spares_no_other_and_is_reported() {
 async fn an_image_past_the_maximum_age_goes_from_an_empty_disk() {
     assert_eq!(collect(vec![image("used", 1, true), image("a", 1, false)], 100, Some(7)).await, ["600 remove image a"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_image_that_comes_into_use_during_a_slow_pass_stays() {
+    let (rig, mut settings) = (Rig::new(&[]), settings(&[]));
+    settings.images.high_percent = 85;
+    rig.world.send_modify(|world| {
+        world.images =
+            vec![image("used", 700, true), image("a", 50, false), image("b", 99, false), image("c", 99, false)];
+        world.removal_time = 20 * SECOND;
+    });
+    let script = async {
+        sleep(10 * SECOND).await;
+        rig.world.send_modify(|world| world.images.iter_mut().for_each(|image| image.in_use |= image.id == "b"));
+        sleep(100 * SECOND).await;
+    };
+    assert_eq!(rig.play(&settings, Pressure::default(), script).await, ["0 remove image a", "20 remove image c"]);
+}

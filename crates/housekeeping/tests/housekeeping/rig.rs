@@ -37,6 +37,8 @@ pub struct World {
     pub stuck: bool,
     pub refuses_reopen: bool,
     pub hangs_on_disks: bool,
+    /// How long the removal of an image takes.
+    pub removal_time: Duration,
 }
 
 pub struct Rig {
@@ -186,6 +188,10 @@ impl Store for Rig {
         }
         self.note(format!("remove image {id}"));
         self.world.send_modify(|world| world.images.retain(|image| image.id != id));
+        let removal_time = self.world.borrow().removal_time;
+        if !removal_time.is_zero() {
+            sleep(removal_time).await;
+        }
         Ok(())
     }
 
@@ -252,6 +258,9 @@ impl ContainerRuntime for Rig {
     }
 
     async fn observe(&self, pod: &PodRef) -> Result<PodFacts> {
+        if &*pod.uid == "unreadable" {
+            return Err(Error::failed("its record is damaged"));
+        }
         let state = match self.ended().iter().any(|ended| ended.uid() == &*pod.uid) {
             true => ContainerState::Exited(Exit::unknown("", None, Timestamp::UNIX_EPOCH)),
             false => ContainerState::Running { started: Timestamp::UNIX_EPOCH },
