@@ -1,18 +1,21 @@
 //! How much room files take. A pod controls what is in its volumes, so no link is followed and no mount is entered.
 
-use std::{collections::HashSet, ffi::CStr, os::fd::BorrowedFd, path::Path};
+use std::{
+    collections::HashSet,
+    ffi::CStr,
+    os::fd::{BorrowedFd, OwnedFd},
+    path::Path,
+};
 
 use ferrolet_backend::{Timestamp, stats::FsStats};
-use ferrolet_storage::{During, FileError, if_present};
+use ferrolet_storage::{During, FileError, Visitor, if_present, walk};
 use rustix::{
-    fs::{self, AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Statx, StatxAttributes, StatxFlags},
+    fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Statx, StatxAttributes, StatxFlags},
     io::Errno,
 };
 
 use crate::disks::DiskUsage;
 
-/// Each level holds a descriptor. No path can name anything deeper.
-const DEEPEST: usize = 2048;
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
 /// The file system that holds `path`.
@@ -56,7 +59,9 @@ impl Tally {
 
     /// Counts all that a directory holds.
     pub fn content(mut self, path: &Path) -> Result<Self, FileError> {
-        if_present(self.walk(path)).during("measure", path)?;
+        if let Some(root) = if_present(fs::open(path, DIRECTORY, Mode::empty())).during("measure", path)? {
+            walk(root, &mut self).during("measure", path)?;
+        }
         Ok(self)
     }
 
@@ -64,36 +69,14 @@ impl Tally {
         self.usage
     }
 
-    fn walk(&mut self, root: &Path) -> Result<(), Errno> {
-        let mut open = vec![Dir::new(fs::open(root, DIRECTORY, Mode::empty())?)?];
-        while let Some(directory) = open.last_mut() {
-            let Some(entry) = directory.read().transpose()? else {
-                open.pop();
-                continue;
-            };
-            match self.visit(directory.fd()?, entry.file_name()) {
-                Ok(Some(_)) if open.len() == DEEPEST => return Err(Errno::NAMETOOLONG),
-                Ok(child) => open.extend(child),
-                // The pod has removed or replaced it meanwhile.
-                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::XDEV) => {}
-                Err(errno) => return Err(errno),
-            }
-        }
-        Ok(())
-    }
-
-    /// Counts an entry, and opens it if it is a directory.
-    fn visit(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<Option<Dir>, Errno> {
-        if name == c"." || name == c".." {
-            return Ok(None);
-        }
+    /// Counts an entry, unless it is a mount point.
+    fn visit(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<bool, Errno> {
         let stat = stat(parent, name)?;
-        if stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
-            return Ok(None);
+        let is_own = !stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT);
+        if is_own {
+            self.count(&stat);
         }
-        self.count(&stat);
-        let enter = || Dir::new(fs::openat2(parent, name, DIRECTORY, Mode::empty(), ResolveFlags::NO_XDEV)?);
-        is_directory(&stat).then(enter).transpose()
+        Ok(is_own)
     }
 
     fn count(&mut self, stat: &Statx) {
@@ -101,6 +84,25 @@ impl Tally {
             self.usage.bytes += stat.stx_blocks * 512;
             self.usage.inodes += 1;
         }
+    }
+}
+
+impl Visitor for Tally {
+    fn enter(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<Option<OwnedFd>, Errno> {
+        let open = || fs::openat2(parent, name, DIRECTORY, Mode::empty(), ResolveFlags::NO_XDEV);
+        match self.visit(parent, name)?.then(open).transpose() {
+            // The pod has replaced it meanwhile.
+            Err(Errno::NOTDIR | Errno::LOOP | Errno::XDEV) => Ok(None),
+            opened => opened,
+        }
+    }
+
+    fn leaf(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<(), Errno> {
+        self.visit(parent, name).map(drop)
+    }
+
+    fn leave(&mut self, _: BorrowedFd<'_>, _: &CStr) -> Result<(), Errno> {
+        Ok(())
     }
 }
 
@@ -138,9 +140,23 @@ mod tests {
     }
 
     #[test]
+    fn no_depth_hides_a_file() {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut directory = OwnedFd::from(fs::File::open(scratch.path()).unwrap());
+        for _ in 0..2100 {
+            rustix::fs::mkdirat(&directory, "d", Mode::RWXU).unwrap();
+            directory = rustix::fs::openat(&directory, "d", DIRECTORY, Mode::empty()).unwrap();
+        }
+        drop(directory);
+        let usage = disk_usage(scratch.path());
+        ferrolet_storage::remove_tree(scratch.path()).unwrap();
+        assert_eq!(usage.unwrap().inodes, 2100);
+    }
+
+    #[test]
     fn mounts_are_not_entered() {
         let (mut tally, root) = (Tally::new(), fs::File::open("/").unwrap());
-        assert!(tally.visit(std::os::fd::AsFd::as_fd(&root), c"proc").unwrap().is_none());
+        assert!(tally.enter(std::os::fd::AsFd::as_fd(&root), c"proc").unwrap().is_none());
         assert_eq!(tally.finish().inodes, 0);
     }
 }

@@ -32,4 +32,5 @@ pub use remove::remove_tree;
 pub use sub_path::{SubPath, pin_without_links};
 pub use termination::termination_message;
 pub use turns::{Turn, Turns};
+pub use walk::{Visitor, walk};
 pub use writer::write_files;

@@ -11,10 +11,10 @@ use rustix::{
     io::Errno,
 };
 
-use crate::fd::each_entry;
+use crate::{fd::each_entry, if_present};
 
 /// What a walk does. An entry that vanishes meanwhile (`ENOENT`) is passed over.
-pub(crate) trait Visitor {
+pub trait Visitor {
     /// Opens a directory to walk it, or passes it over.
     fn enter(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<Option<OwnedFd>, Errno>;
     /// Visits anything but a directory.
@@ -32,7 +32,7 @@ struct Ancestor {
 }
 
 /// Visits everything below `root`, which must be freshly opened.
-pub(crate) fn walk(root: OwnedFd, visitor: &mut dyn Visitor) -> io::Result<()> {
+pub fn walk(root: OwnedFd, visitor: &mut dyn Visitor) -> io::Result<()> {
     let mut ancestors = Vec::<Ancestor>::new();
     let mut current = root;
     let mut waiting = visit_leaves(current.as_fd(), visitor)?;
@@ -67,7 +67,8 @@ fn visit_leaves(dir: BorrowedFd<'_>, visitor: &mut dyn Visitor) -> io::Result<Ve
         if outcome.is_ok() { Ok(()) } else { Err(Errno::CANCELED) }
     });
     outcome?;
-    listed?;
+    // A directory that has been removed since it was opened holds nothing.
+    if_present(listed)?;
     Ok(directories)
 }
 
@@ -84,5 +85,39 @@ pub(crate) fn named<T: Default>(name: &CStr, result: Result<T, Errno>) -> io::Re
             Err(io::Error::new(io::ErrorKind::ResourceBusy, format!("{name:?} is a mount point")))
         }
         Err(errno) => Err(io::Error::new(errno.kind(), format!("{name:?}: {errno}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Removes each directory just as it enters it, as a pod might.
+    struct Vanishing(usize);
+
+    impl Visitor for Vanishing {
+        fn enter(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<Option<OwnedFd>, Errno> {
+            let opened = crate::fd::open_below(parent, name, OFlags::DIRECTORY)?;
+            fs::unlinkat(parent, name, fs::AtFlags::REMOVEDIR).map(|()| Some(opened))
+        }
+
+        fn leaf(&mut self, _: BorrowedFd<'_>, _: &CStr) -> Result<(), Errno> {
+            Ok(())
+        }
+
+        fn leave(&mut self, _: BorrowedFd<'_>, _: &CStr) -> Result<(), Errno> {
+            self.0 += 1;
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_directory_that_vanishes_once_entered_does_not_end_the_walk() {
+        let (root, mut visitor) = (tempfile::tempdir().unwrap(), Vanishing(0));
+        for name in ["a", "b"] {
+            std::fs::create_dir(root.path().join(name)).unwrap();
+        }
+        walk(crate::fd::open_dir(root.path()).unwrap(), &mut visitor).unwrap();
+        assert_eq!(visitor.0, 2);
     }
 }
