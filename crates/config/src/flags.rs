@@ -62,8 +62,8 @@ pub(crate) fn parse(args: Vec<OsString>) -> Result<CommandLine, ConfigError> {
             None if setting.kind == Kind::Bool => "true".to_owned(),
             None => args.next().ok_or_else(|| invalid("needs a value"))?,
         };
-        if let Some((_, earlier)) = texts.get(setting.flag).filter(|_| setting.kind.accumulates()) {
-            text = format!("{earlier},{text}");
+        if let Some(((_, earlier), joiner)) = texts.get(setting.flag).zip(setting.kind.joiner()) {
+            text = format!("{earlier}{joiner}{text}");
         }
         texts.insert(setting.flag, (setting, text));
     }

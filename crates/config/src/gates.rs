@@ -1,6 +1,6 @@
 //! Every feature gate that a 1.34 kubelet accepts, and what becomes of one that is changed from its default.
 
-use crate::table::Class::{self, Harmless, Refused};
+use crate::table::Class::{self, Harmless, Honoured, Refused};
 
 /// Gates that share a default and a fate.
 pub(crate) struct Gates {
@@ -18,16 +18,30 @@ pub(crate) fn find(name: &str) -> Option<&'static Gates> {
 }
 
 const LOCKED: &str = "Kubernetes 1.34 locks the gate to its default.";
+const MANAGERS: &str = "The gate governs the resource managers as in the kubelet.";
 const ELSEWHERE: &str = "The gate concerns only the control plane, Windows or the kubelet's Go libraries.";
 
 pub(crate) static GATES: &[Gates] = &[
+    Gates {
+        class: Honoured,
+        default: Some(true),
+        note: MANAGERS,
+        names: "CPUManagerPolicyBetaOptions DisableCPUQuotaWithExclusiveCPUs TopologyManagerPolicyBetaOptions \
+                TopologyManagerPolicyOptions",
+    },
+    Gates {
+        class: Honoured,
+        default: Some(false),
+        note: MANAGERS,
+        names: "CPUManagerPolicyAlphaOptions TopologyManagerPolicyAlphaOptions",
+    },
     Gates {
         class: Refused,
         default: Some(false),
         note: "The feature is not built.",
         names: "AllAlpha AllowDNSOnlyNodeCSR AllowOverwriteTerminationGracePeriodSeconds \
                 ClusterTrustBundleProjection ComponentFlagz ComponentStatusz ContainerRestartRules \
-                ContainerStopSignals CPUManagerPolicyAlphaOptions CSIVolumeHealth CustomCPUCFSQuotaPeriod \
+                ContainerStopSignals CSIVolumeHealth CustomCPUCFSQuotaPeriod \
                 DRAExtendedResource EnvFiles EventedPLEG GitRepoVolumeDriver HostnameOverride ImageVolume \
                 InPlacePodVerticalScalingExclusiveCPUs InPlacePodVerticalScalingExclusiveMemory \
                 InTreePluginPortworxUnregister KubeletCrashLoopBackOffMax KubeletEnsureSecretPulledImages \
@@ -35,7 +49,7 @@ pub(crate) static GATES: &[Gates] = &[
                 LocalStorageCapacityIsolationFSQuotaMonitoring LoggingAlphaOptions MemoryQoS \
                 MutableCSINodeAllocatableCount NodeLogQuery PodAndContainerStatsFromCRI PodCertificateRequest \
                 PodLogsQuerySplitStreams QOSReserved ReduceDefaultCrashLoopBackOffDecay ResourceHealthStatus \
-                RuntimeClassInImageCriApi SELinuxMount TopologyManagerPolicyAlphaOptions",
+                RuntimeClassInImageCriApi SELinuxMount",
     },
     Gates {
         class: Refused,
@@ -50,11 +64,11 @@ pub(crate) static GATES: &[Gates] = &[
         class: Harmless,
         default: Some(true),
         note: "The feature is not built, or needs a setting of its own, so turning the gate off changes nothing.",
-        names: "ContainerCheckpoint CPUManagerPolicyBetaOptions DisableCPUQuotaWithExclusiveCPUs \
+        names: "ContainerCheckpoint \
                 DynamicResourceAllocation GracefulNodeShutdown GracefulNodeShutdownBasedOnPodPriority \
                 ImageMaximumGCAge KubeletPodResourcesDynamicResources KubeletPodResourcesGet \
                 KubeletPodResourcesListUseActivePods RotateKubeletServerCertificate SELinuxChangePolicy \
-                SELinuxMountReadWriteOncePod TopologyManagerPolicyBetaOptions TopologyManagerPolicyOptions",
+                SELinuxMountReadWriteOncePod",
     },
     Gates { class: Refused, default: None, note: "Name each gate instead.", names: "AllBeta" },
     Gates {

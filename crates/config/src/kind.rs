@@ -35,6 +35,8 @@ pub(crate) enum Kind {
     Headers,
     /// A list of taints, `key=value:Effect,key:Effect` as a flag.
     Taints,
+    /// A list of memory reservations, `node:resource=amount,resource=amount;node:...` as a flag.
+    NodeMemory,
     /// Anything: nothing looks inside.
     Opaque,
 }
@@ -45,15 +47,15 @@ impl Kind {
         matches!(self, Self::Pairs | Self::Thresholds | Self::Switches | Self::Headers)
     }
 
-    /// Whether a repeated flag adds to its earlier values.
-    pub(crate) fn accumulates(self) -> bool {
-        self.is_map() || self == Self::List
+    /// What joins the values of a repeated flag, if it adds to its earlier ones.
+    pub(crate) fn joiner(self) -> Option<char> {
+        if self == Self::NodeMemory { Some(';') } else { (self.is_map() || self == Self::List).then_some(',') }
     }
 
     /// The value of a setting that has no default.
     pub(crate) fn unset(self) -> Value {
         match self {
-            Self::List | Self::Taints => json!([]),
+            Self::List | Self::Taints | Self::NodeMemory => json!([]),
             _ if self.is_map() => json!({}),
             _ => Value::Null,
         }
@@ -78,11 +80,13 @@ impl Kind {
             (Self::Int(..) | Self::Quantity, Value::Number(number)) => self.read_flag(&number.to_string()),
             (Self::Bool | Self::Int(..), _) => Err(mismatch()),
             (Self::List, Value::Array(items)) if items.iter().all(Value::is_string) => Ok(value.clone()),
-            (Self::Taints, Value::Array(items)) if items.iter().all(Value::is_object) => Ok(value.clone()),
+            (Self::Taints | Self::NodeMemory, Value::Array(items)) if items.iter().all(Value::is_object) => {
+                Ok(value.clone())
+            }
             (_, Value::Object(entries)) if self.is_map() => {
                 entries.iter().map(|(key, value)| Ok((key.clone(), self.read_entry(key, value)?))).collect()
             }
-            (_, Value::String(text)) if !self.accumulates() && self != Self::Taints => self.read_flag(text),
+            (_, Value::String(text)) if self.joiner().is_none() && self != Self::Taints => self.read_flag(text),
             _ => Err(mismatch()),
         }
     }
@@ -122,6 +126,7 @@ impl Kind {
             Self::Quantity => Quantity::parse(text).map(|q| q.to_string().into()).map_err(|error| error.to_string()),
             Self::List => Ok(items().collect()),
             Self::Taints => items().map(taint).collect::<Option<_>>().ok_or_else(mismatch),
+            Self::NodeMemory => text.split_terminator(';').map(node_memory).collect::<Option<_>>().ok_or_else(mismatch),
             Self::Pairs => items().map(|item| pair(item, '=')).collect::<Option<_>>().ok_or_else(mismatch),
             Self::Thresholds => items().map(|item| pair(item, '<')).collect::<Option<_>>().ok_or_else(mismatch),
             Self::Switches => items().map(switch).collect::<Option<_>>().ok_or_else(mismatch),
@@ -148,6 +153,7 @@ impl Kind {
             Self::Switches => "a map (as a flag: Name=true,Name=false)".into(),
             Self::Headers => "a map of lists".into(),
             Self::Taints => "a list of taints (as a flag: key=value:Effect,key:Effect)".into(),
+            Self::NodeMemory => "a list of reservations (as a flag: 0:memory=1Gi;1:memory=1Gi)".into(),
         }
     }
 
@@ -167,6 +173,7 @@ impl Kind {
             Self::Switches => "=NAME=BOOL,...",
             Self::Headers => "=NAME:VALUE,...",
             Self::Taints => "=KEY[=VALUE]:EFFECT,...",
+            Self::NodeMemory => "=NODE:RESOURCE=AMOUNT,...;...",
         }
     }
 }
@@ -208,6 +215,12 @@ fn taint(item: &str) -> Option<Value> {
         Some((key, value)) => json!({"key": key, "value": value, "effect": effect}),
         None => json!({"key": key, "effect": effect}),
     })
+}
+
+fn node_memory(item: &str) -> Option<Value> {
+    let (node, limits) = pair(item, ':')?;
+    let limits: Value = limits.split(',').map(|limit| pair(limit, '=')).collect::<Option<_>>()?;
+    Some(json!({"numaNode": node.parse::<u32>().ok()?, "limits": limits}))
 }
 
 fn headers<'a>(items: impl Iterator<Item = &'a str>) -> Option<Value> {

@@ -85,7 +85,6 @@ const fn at_least(min: i64) -> Kind {
 }
 
 const TWO_RUNS: &str = "The last two runs of each container are kept, whatever their age or number on the node.";
-const NO_MANAGERS: &str = "The CPU, memory and topology managers are not built.";
 const NO_TRACING: &str = "Tracing is not built.";
 const NO_PROFILER: &str = "There is no Go profiler.";
 const ONE_STREAM: &str = "Logs go to standard error, unbuffered.";
@@ -290,17 +289,27 @@ pub(crate) static SECTIONS: &[Section] = &[
             "With LimitedSwap, Burstable pods may swap in proportion to their memory request."),
         row(Refused, "qosReserved", "qos-reserved", Pairs, "", NEEDS_GATE),
         row(Harmless, "memoryThrottlingFactor", "", Opaque, "", "It applies only under the MemoryQoS gate."),
-        row(Refused, "cpuManagerPolicy", "cpu-manager-policy", Text, "none", NO_MANAGERS),
-        row(Refused, "cpuManagerPolicyOptions", "cpu-manager-policy-options", Pairs, "", NO_MANAGERS),
+    ]},
+    Section { title: "Resource managers", settings: &[
+        row(Honoured, "cpuManagerPolicy", "cpu-manager-policy", OneOf(&["none", "static"]), "none",
+            "With static, Guaranteed containers that ask for whole CPUs have them to themselves."),
+        row(Honoured, "cpuManagerPolicyOptions", "cpu-manager-policy-options", Pairs, "",
+            "How the static policy chooses CPUs."),
         row(Harmless, "cpuManagerReconcilePeriod", "cpu-manager-reconcile-period", Duration, "10s",
-            "It applies only under the static CPU policy."),
-        row(Refused, "reservedSystemCPUs", "reserved-cpus", Text, "", NO_MANAGERS),
-        row(Refused, "memoryManagerPolicy", "memory-manager-policy", Text, "None", NO_MANAGERS),
-        row(Refused, "reservedMemory", "reserved-memory", Opaque, "", NO_MANAGERS),
-        row(Refused, "topologyManagerPolicy", "topology-manager-policy", Text, "none", NO_MANAGERS),
-        row(Refused, "topologyManagerPolicyOptions", "topology-manager-policy-options", Pairs, "", NO_MANAGERS),
-        row(Harmless, "topologyManagerScope", "topology-manager-scope", OneOf(&["container", "pod"]), "container",
-            "It applies only under a topology policy."),
+            "Containers are moved as soon as the shared pool changes."),
+        row(Honoured, "reservedSystemCPUs", "reserved-cpus", Text, "",
+            "The CPUs kept for the host, such as 0-1. They replace the cpu of kubeReserved and systemReserved."),
+        row(Honoured, "memoryManagerPolicy", "memory-manager-policy", OneOf(&["None", "Static"]), "None",
+            "With Static, the memory of Guaranteed containers is pinned to NUMA nodes."),
+        row(Honoured, "reservedMemory", "reserved-memory", NodeMemory, "",
+            "On which NUMA nodes the memory that pods may not have is."),
+        row(Honoured, "topologyManagerPolicy", "topology-manager-policy",
+            OneOf(&["none", "best-effort", "restricted", "single-numa-node"]), "none",
+            "How strictly CPUs, memory and devices are kept on the same NUMA nodes."),
+        row(Honoured, "topologyManagerPolicyOptions", "topology-manager-policy-options", Pairs, "",
+            "How NUMA nodes are chosen, and how many the machine may have."),
+        row(Honoured, "topologyManagerScope", "topology-manager-scope", OneOf(&["container", "pod"]), "container",
+            "What is aligned as a whole."),
     ]},
     Section { title: "Eviction", settings: &[
         row(Honoured, "evictionHard", "eviction-hard", Thresholds,

@@ -57,6 +57,16 @@ impl Values {
         self.values.get(name).unwrap_or(&Value::Null)
     }
 
+    /// Whether a setting that has no default has a value.
+    pub(crate) fn is_set(&self, name: &str) -> bool {
+        !self.get(name).is_null()
+    }
+
+    /// Whether a feature gate is on.
+    pub(crate) fn gate(&self, name: &str) -> bool {
+        self.get("featureGates")[name].as_bool().or_else(|| gates::find(name)?.default) == Some(true)
+    }
+
     fn was_given(&self, name: &'static str) -> bool {
         self.places.contains_key(&(name, String::new()))
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ferrolet_config::{Authorization, CgroupDriver, Invocation, Level, Settings, Signal, load};
 use ferrolet_formats::Quantity;
+use ferrolet_topology::{ReservedCpus, Scope, Strictness};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
@@ -248,18 +249,75 @@ fn unknown_fields_warn_by_name() {
 #[test]
 fn everything_that_is_not_built_is_refused_at_once() {
     let file = "runOnce: true\ncpuManagerPolicy: none\nfeatureGates:\n  EventedPLEG: true\n  MemoryQoS: false";
-    let error = run(&[("main.yaml", file)], "--topology-manager-policy=restricted --feature-gates=NodeSwap=false");
+    let error = run(&[("main.yaml", file)], "--qos-reserved=memory=50% --feature-gates=NodeSwap=false");
     let error = error.unwrap_err();
     assert_eq!(
         error.lines().map(|line| line.split_once(": only the default").unwrap().0).collect::<Vec<_>>(),
         [
             "main.yaml: line 3: runOnce",
-            "--topology-manager-policy",
+            "--qos-reserved",
             "main.yaml: line 6: featureGates.EventedPLEG",
             "--feature-gates NodeSwap"
         ]
     );
-    assert!(run(&[("main.yaml", "cpuManagerPolicy: static")], "--cpu-manager-policy=none").is_ok());
+    assert!(run(&[("main.yaml", "runOnce: true")], "--runonce=false").is_ok());
+}
+
+#[test]
+fn the_managers_settings_are_read_from_files_and_flags() {
+    let file = "cpuManagerPolicy: static\ncpuManagerPolicyOptions: {full-pcpus-only: 'true'}\nreservedSystemCPUs: 0,4\n\
+                kubeReserved: {cpu: 500m}\nmemoryManagerPolicy: Static\ntopologyManagerPolicy: restricted\n\
+                reservedMemory: [{numaNode: 0, limits: {memory: 1Ki}}, {numaNode: 1, limits: {memory: 2048}}]";
+    let Settings { managers, cgroups, .. } = settings(file, "--topology-manager-scope=pod");
+    let (cpu, alignment) = (managers.policies.cpu.unwrap(), managers.policies.alignment.unwrap());
+    assert_eq!((cpu.reserved, cpu.options.whole_cores), (ReservedCpus::Listed("0,4".parse().unwrap()), true));
+    assert_eq!(
+        (alignment.strictness, alignment.scope, managers.unthrottled),
+        (Strictness::Restricted, Scope::Pod, true)
+    );
+    assert!(cgroups.kube_reserved.resources.is_empty());
+    assert_eq!(cgroups.system_reserved.resources["cpu"], Quantity::decimal(2));
+
+    let flags = "--memory-manager-policy=Static --reserved-memory=0:memory=1Ki --reserved-memory=1:memory=2Ki \
+                 --cpu-manager-policy=static --kube-reserved=cpu=600m --system-reserved=cpu=600m \
+                 --feature-gates=DisableCPUQuotaWithExclusiveCPUs=false";
+    let by_flags = settings("", flags).managers;
+    assert_eq!(by_flags.policies.memory, managers.policies.memory);
+    assert_eq!((by_flags.policies.cpu.unwrap().reserved, by_flags.unthrottled), (ReservedCpus::Count(2), false));
+    assert_eq!(settings("", "").managers.policies, Default::default());
+}
+
+#[test]
+fn the_managers_settings_are_checked_as_by_the_kubelet() {
+    let cpu = |rest| format!("--cpu-manager-policy=static --reserved-cpus=0 --cpu-manager-policy-options={rest}");
+    let alpha = |rest| format!("--feature-gates=CPUManagerPolicyAlphaOptions=true {}", cpu(rest));
+    let topology = |rest| format!("--topology-manager-policy=best-effort --topology-manager-policy-options={rest}");
+    for (flags, expected) in [
+        ("--cpu-manager-policy=static".to_owned(), "static needs reservedSystemCPUs"),
+        ("--cpu-manager-policy-options=full-pcpus-only=true".into(), "needs the static policy"),
+        ("--reserved-cpus=1-0".into(), "is not a list"),
+        ("--reserved-cpus=0 --kube-reserved-cgroup=/a".into(), "cannot be used with kubeReservedCgroup"),
+        (cpu("fast=true"), "fast: unknown option"),
+        (cpu("full-pcpus-only=yes"), "expected true or false"),
+        (cpu("align-by-socket=true"), "needs the feature gate CPUManagerPolicyAlphaOptions"),
+        (
+            cpu("strict-cpu-reservation=true --feature-gates=CPUManagerPolicyBetaOptions=false"),
+            "needs the feature gate",
+        ),
+        (cpu("distribute-cpus-across-numa=true,prefer-align-cpus-by-uncorecache=true"), "cannot be used with"),
+        (alpha("distribute-cpus-across-cores=true,full-pcpus-only=true"), "cannot be used with"),
+        (alpha("align-by-socket=true --topology-manager-policy=single-numa-node"), "cannot be used with"),
+        ("--memory-manager-policy=Static".into(), "needs some memory in reservedMemory"),
+        ("--reserved-memory=0:cpu=1".into(), "cpu of node 0 is neither"),
+        ("--reserved-memory=0:memory=0".into(), "above zero"),
+        ("--reserved-memory=0:memory=1;0:memory=2".into(), "given twice"),
+        ("--reserved-memory=memory=1".into(), "expected a list of reservations"),
+        (topology("max-allowable-numa-nodes=4"), "8 or more"),
+        (topology("prefer-closest-numa-nodes=true --feature-gates=TopologyManagerPolicyOptions=false"), "needs the"),
+    ] {
+        let error = run(&[], &flags).unwrap_err();
+        assert!(error.contains(expected), "{flags}: {error}");
+    }
 }
 
 #[test]

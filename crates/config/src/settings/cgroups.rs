@@ -94,6 +94,12 @@ impl Cgroups {
         if system_cgroup.is_some() && root.is_none() {
             return Err(values.invalid("systemCgroups", "needs cgroupRoot too"));
         }
+        if let Some(field) =
+            ["systemReservedCgroup", "kubeReservedCgroup"].into_iter().find(|field| values.is_set(field))
+            && values.is_set("reservedSystemCPUs")
+        {
+            return Err(values.invalid("reservedSystemCPUs", format!("cannot be used with {field}")));
+        }
         Ok(Self {
             driver: values.take("cgroupDriver")?,
             root: root.unwrap_or_else(|| "/".to_owned()),

@@ -2,6 +2,7 @@
 
 mod cgroups;
 mod eviction;
+mod managers;
 mod node;
 mod pods;
 mod server;
@@ -15,6 +16,7 @@ use ferrolet_formats::GoDuration;
 
 pub use self::cgroups::*;
 pub use self::eviction::*;
+pub use self::managers::*;
 pub use self::node::*;
 pub use self::pods::*;
 pub use self::server::*;
@@ -44,6 +46,8 @@ pub struct Settings {
     pub pulls: Pulls,
     /// Cgroups, reservations and swap.
     pub cgroups: Cgroups,
+    /// Exclusive CPUs, pinned memory and NUMA alignment.
+    pub managers: Managers,
     /// When pods are evicted.
     pub eviction: Eviction,
     /// How long pods get to stop when the machine shuts down, by the priority at which each group begins. Empty for no
@@ -114,8 +118,10 @@ pub struct Rate {
 
 impl Settings {
     pub(crate) fn take(values: &mut Values) -> Result<Self, ConfigError> {
+        let configz = values.configz();
+        let mut cgroups = Cgroups::take(values)?;
         let settings = Self {
-            configz: values.configz(),
+            configz,
             root_dir: values.required_path("root-dir")?,
             process: Process::take(values)?,
             api: Api {
@@ -131,7 +137,8 @@ impl Settings {
             runtime: Runtime::take(values)?,
             pods: Pods::take(values)?,
             pulls: Pulls::take(values)?,
-            cgroups: Cgroups::take(values)?,
+            managers: Managers::take(values, &mut cgroups)?,
+            cgroups,
             eviction: Eviction::take(values)?,
             shutdown_periods: shutdown::take(values)?,
             garbage: Garbage::take(values)?,
