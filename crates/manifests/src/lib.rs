@@ -1,4 +1,5 @@
-//! Static pods, from manifest files ([`watch_path`]) and from a URL ([`watch_url`]).
+//! Static pods, from manifest files ([`watch_path`]) and from a URL ([`watch_url`]), and the pods of
+//! `ferrolet run` ([`LocalObjects`]).
 //!
 //! Each source is a stream of the whole current set of pods. It needs no API server, and does its reading and parsing
 //! away from the runtime's thread. What is wrong with a manifest is logged once, with its file, line and cause.
@@ -11,6 +12,7 @@ mod catalog;
 mod changes;
 mod directory;
 mod fetch;
+mod local;
 mod manifest;
 mod preview;
 mod store;
@@ -25,6 +27,7 @@ use std::sync::Arc;
 pub use directory::watch_path;
 use futures_util::stream::BoxStream;
 use k8s_openapi::api::core::v1::Pod;
+pub use local::LocalObjects;
 pub use preview::{Preview, preview_path};
 pub use url::{UrlError, watch_url};
 

@@ -7,6 +7,7 @@ use ferrolet_backend::api::Pod;
 use ferrolet_formats::prometheus::Page;
 use ferrolet_heartbeat::NodeHandle;
 use ferrolet_rules::stop::{Failure, Stop};
+use futures_util::{StreamExt, stream::BoxStream};
 
 use crate::shared::Shared;
 
@@ -45,6 +46,18 @@ impl NodeControl {
         wanted
             .map(|cell| PodSnapshot { active: self.0.ledger.lock().holds(&cell.id.uid), pod: cell.with_status() })
             .collect()
+    }
+
+    /// A pod that the node has, with its status: now, and then at each change. A slow reader sees only the latest.
+    pub fn follow(&self, uid: &str) -> BoxStream<'static, Arc<Pod>> {
+        let Some(cell) = self.0.pods.get(uid) else { return futures_util::stream::empty().boxed() };
+        let mut reports = cell.report.subscribe();
+        reports.mark_changed();
+        let statuses = futures_util::stream::unfold((reports, Arc::downgrade(&cell)), async |(mut reports, cell)| {
+            reports.changed().await.ok()?;
+            Some((cell.upgrade()?.with_status(), (reports, cell)))
+        });
+        statuses.boxed()
     }
 
     /// Stops a pod by the node's choice, within `grace` if that is shorter than its own period. It is unready at once

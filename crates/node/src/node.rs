@@ -109,7 +109,7 @@ impl Node {
             settings.heartbeat.port = server.port();
         }
         let recorder =
-            client.clone().map_or_else(Recorder::disabled, |client| Recorder::new(client, &name, settings.events));
+            client.clone().map_or(settings.local_recorder, |client| Recorder::new(client, &name, settings.events));
         let metrics = Metrics::new(server.is_some(), &settings.heartbeat.kubelet_version);
         let heartbeat = Heartbeat::new(client.clone(), recorder.clone(), backend.node(), settings.heartbeat);
         let usual_poll_period = Duration::from_secs(if matches!(backend, Backend::Pods(_)) { 5 } else { 1 });

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use ferrolet_api::RecorderOptions;
+use ferrolet_api::{Recorder, RecorderOptions};
 use ferrolet_backend::api::Pod;
 use ferrolet_heartbeat::HeartbeatSettings;
 use ferrolet_resolve::ResolverSettings;
@@ -16,6 +16,8 @@ pub struct NodeSettings {
     pub heartbeat: HeartbeatSettings,
     /// How fast events are sent.
     pub events: RecorderOptions,
+    /// Where events go if the node has no client.
+    pub local_recorder: Recorder,
     /// Token lifetimes and registry logins.
     pub resolver: ResolverSettings,
     /// How many images are pulled, and how fast.
@@ -39,6 +41,7 @@ impl NodeSettings {
         Self {
             heartbeat: HeartbeatSettings::new(name),
             events: RecorderOptions::default(),
+            local_recorder: Recorder::disabled(),
             resolver: ResolverSettings::default(),
             pulls: PullSettings::default(),
             resync_period: Duration::from_secs(60),

@@ -9,6 +9,7 @@ mod downward;
 mod env;
 mod expand;
 mod feed;
+mod given;
 mod projection;
 mod references;
 mod services;
@@ -32,6 +33,7 @@ pub use self::{
     credentials::{CredentialProviders, ProviderConfigError, kubelet_docker_config_files},
     expand::{Budget, TooLong, expand},
     feed::VolumeFeed,
+    given::GivenObjects,
     references::References,
 };
 
@@ -46,6 +48,8 @@ pub struct ResolverSettings {
     pub docker_config_files: Vec<PathBuf>,
     /// The programs that give logins.
     pub credential_providers: CredentialProviders,
+    /// The ConfigMaps and Secrets of a node that has no client.
+    pub given: Option<GivenObjects>,
 }
 
 /// Where a pod runs, as far as the downward API tells.
@@ -124,7 +128,8 @@ impl Resolver {
     }
 
     fn open(&self, pod: &Pod, sources: &mut dyn Iterator<Item = Source<'_>>) -> References {
-        References::open(self.0.cluster.as_ref().map(|cluster| &cluster.objects), pod.namespace(), sources)
+        let objects = self.0.cluster.as_ref().map(|cluster| &cluster.objects);
+        References::open(objects, self.0.settings.given.as_ref(), pod.namespace(), sources)
     }
 }
 

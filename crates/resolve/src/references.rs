@@ -7,7 +7,7 @@ use ferrolet_backend::api::{ConfigMap, Secret};
 use futures_util::{FutureExt, future::select_all};
 
 use crate::{
-    NO_API_SERVER,
+    GivenObjects, NO_API_SERVER,
     source::{Found, Kind, Object, Source},
 };
 
@@ -18,6 +18,7 @@ pub struct References(Box<[(Box<str>, Watched)]>);
 enum Watched {
     ConfigMap(Tracked<ConfigMap>),
     Secret(Tracked<Secret>),
+    Given(Option<Object>),
     /// The node has no API server.
     Unreachable,
 }
@@ -27,6 +28,7 @@ impl Watched {
         let object = match self {
             Self::ConfigMap(map) => map.get().await.map(|map| map.map(Object::ConfigMap)),
             Self::Secret(secret) => secret.get().await.map(|secret| secret.map(Object::Secret)),
+            Self::Given(object) => Ok(object.clone()),
             Self::Unreachable => return Err(NO_API_SERVER.into()),
         };
         object.map_err(|error| error.to_string())
@@ -36,7 +38,7 @@ impl Watched {
         match self {
             Self::ConfigMap(map) => map.changed().await,
             Self::Secret(secret) => secret.changed().await,
-            Self::Unreachable => pending().await,
+            Self::Given(_) | Self::Unreachable => pending().await,
         }
     }
 }
@@ -45,6 +47,7 @@ impl References {
     /// All reads begin here, side by side.
     pub(crate) fn open(
         objects: Option<&Objects>,
+        given: Option<&GivenObjects>,
         namespace: &str,
         sources: &mut dyn Iterator<Item = Source<'_>>,
     ) -> Self {
@@ -52,7 +55,7 @@ impl References {
         let watch = |kind, name| match (objects, kind) {
             (Some(objects), Kind::ConfigMap) => Watched::ConfigMap(objects.config_map(namespace, name)),
             (Some(objects), Kind::Secret) => Watched::Secret(objects.secret(namespace, name)),
-            (None, _) => Watched::Unreachable,
+            (None, _) => given.map_or(Watched::Unreachable, |given| Watched::Given(given.get(kind, namespace, name))),
         };
         Self(distinct.into_iter().map(|(kind, name)| (name.into(), watch(kind, name))).collect())
     }

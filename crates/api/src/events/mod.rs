@@ -49,6 +49,12 @@ impl Subject {
     pub fn field_path(self, field_path: String) -> Self {
         Self { field_path: Some(field_path), ..self }
     }
+
+    /// The object's UID, and the name of its container if the event is about one.
+    pub fn uid_and_container(&self) -> (&str, Option<&str>) {
+        let container = self.field_path.as_deref().and_then(|path| path.split_once('{')?.1.strip_suffix('}'));
+        (self.uid.as_deref().unwrap_or_default(), container)
+    }
 }
 
 struct Event {
@@ -78,7 +84,15 @@ impl Default for RecorderOptions {
 
 /// Records one node's events. Call it from within a tokio runtime.
 #[derive(Clone)]
-pub struct Recorder(Option<Arc<Shared>>);
+pub struct Recorder(Option<Sink>);
+
+#[derive(Clone)]
+enum Sink {
+    Server(Arc<Shared>),
+    Local(Arc<Listener>),
+}
+
+type Listener = dyn Fn(&Subject, bool, &str, String) + Send + Sync;
 
 struct Shared {
     client: Client,
@@ -99,13 +113,18 @@ struct State {
 impl Recorder {
     /// A recorder whose events come from the kubelet of `node_name`.
     pub fn new(client: Client, node_name: impl Into<String>, options: RecorderOptions) -> Self {
-        Self(Some(Arc::new(Shared {
+        Self(Some(Sink::Server(Arc::new(Shared {
             client: client.background(),
             node_name: node_name.into(),
             limiter: Limiter::new(options.qps, options.burst),
             queue_limit: options.queue,
             state: Mutex::default(),
-        })))
+        }))))
+    }
+
+    /// A recorder that hands each event to `listener`: its subject, whether it is a warning, its reason and its message.
+    pub fn local(listener: impl Fn(&Subject, bool, &str, String) + Send + Sync + 'static) -> Self {
+        Self(Some(Sink::Local(Arc::new(listener))))
     }
 
     /// A recorder for a node without an API server. Its events reach only the debug log.
@@ -125,7 +144,11 @@ impl Recorder {
 
     fn record(&self, subject: &Subject, severity: &'static str, reason: &str, mut message: String) {
         debug!(namespace = subject.namespace, object = subject.name, severity, reason, text = message, "event");
-        let Some(shared) = &self.0 else { return };
+        let shared = match &self.0 {
+            Some(Sink::Server(shared)) => shared,
+            Some(Sink::Local(listener)) => return listener(subject, severity == "Warning", reason, message),
+            None => return,
+        };
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         message.shrink_to_fit();
         let mut event =

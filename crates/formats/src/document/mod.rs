@@ -17,7 +17,7 @@ use serde_json::Value;
 /// The most bytes that a document may have.
 pub const MAX_BYTES: usize = 10 << 20;
 
-/// The first document of a file that has any content.
+/// One document of a file; unless all are asked for, the first that has any content.
 #[derive(Clone, Debug, Default)]
 pub struct Document {
     /// The content; `Null` if the file holds nothing but comments.
@@ -49,18 +49,22 @@ pub enum DocumentError {
 impl Document {
     /// Reads a file, blocking, and never more than [`MAX_BYTES`] of it.
     pub fn read(path: &Path) -> Result<Self, DocumentError> {
-        let mut bytes = Vec::new();
-        File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-        Self::parse(&bytes)
+        Self::parse(&bytes_of(path)?)
+    }
+
+    /// As [`read`](Self::read), for every document that has content.
+    pub fn read_all(path: &Path) -> Result<Vec<Self>, DocumentError> {
+        Self::parse_all(&bytes_of(path)?)
     }
 
     /// Reads YAML or JSON in UTF-8, or in UTF-16 with a byte-order mark.
     pub fn parse(bytes: &[u8]) -> Result<Self, DocumentError> {
-        if bytes.len() > MAX_BYTES {
-            return Err(DocumentError::TooLarge);
-        }
-        let text = text_of(bytes)?;
-        tree::build(text.strip_prefix('\u{feff}').unwrap_or(&text))
+        tree::build(&text_of(bytes)?)
+    }
+
+    /// As [`parse`](Self::parse), for every document that has content.
+    pub fn parse_all(bytes: &[u8]) -> Result<Vec<Self>, DocumentError> {
+        tree::build_all(&text_of(bytes)?)
     }
 
     /// The line of a field such as `spec.containers[0].name`, or of its nearest ancestor that was written.
@@ -69,8 +73,17 @@ impl Document {
     }
 }
 
+fn bytes_of(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
 /// The encodings that YAML itself names. Windows PowerShell's `>` writes the second.
 fn text_of(bytes: &[u8]) -> Result<Cow<'_, str>, DocumentError> {
+    if bytes.len() > MAX_BYTES {
+        return Err(DocumentError::TooLarge);
+    }
     let malformed = |line, cause: &str| DocumentError::Malformed { line, cause: cause.to_owned() };
     let unit_of = match bytes {
         [0xff, 0xfe, ..] => u16::from_le_bytes,

@@ -38,17 +38,18 @@ pub(super) fn line_of(places: &[Place], path: &str) -> Option<usize> {
     found.map(|index| places[index].line)
 }
 
+pub(super) fn build_all(text: &str) -> Result<Vec<Document>, DocumentError> {
+    let (mut builder, mut documents) = (Builder::new(text), Vec::new());
+    loop {
+        match builder.next_document()? {
+            Value::Null => return Ok(documents),
+            value => documents.push(Document { value, ..std::mem::take(&mut builder.document) }),
+        }
+    }
+}
+
 pub(super) fn build(text: &str) -> Result<Document, DocumentError> {
-    let mut options = Options::default();
-    // As in libyaml: `key: |` at the very end of a file gains no newline.
-    options.block_scalar_eof_without_line_feed = true;
-    let mut builder = Builder {
-        parser: Parser::new_from_str_with_options(text, options),
-        line: 1,
-        weight: 0,
-        anchors: BTreeMap::new(),
-        document: Document::default(),
-    };
+    let mut builder = Builder::new(text);
     builder.document.value = builder.next_document()?;
     let end = builder.line;
     let mut document = std::mem::take(&mut builder.document);
@@ -67,6 +68,14 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
+    fn new(text: &'a str) -> Self {
+        let mut options = Options::default();
+        // As in libyaml: `key: |` at the very end of a file gains no newline.
+        options.block_scalar_eof_without_line_feed = true;
+        let parser = Parser::new_from_str_with_options(text.strip_prefix('\u{feff}').unwrap_or(text), options);
+        Self { parser, line: 1, weight: 0, anchors: BTreeMap::new(), document: Document::default() }
+    }
+
     fn malformed(&self, cause: impl Into<String>) -> DocumentError {
         DocumentError::Malformed { line: self.line, cause: cause.into() }
     }

@@ -130,7 +130,7 @@ impl CgroupMount {
     }
 
     /// Removes a cgroup and those under it, and kills whatever is left in them.
-    pub(super) fn remove(&self, cgroup: &str) -> Result<(), FileError> {
+    pub fn remove(&self, cgroup: &str) -> Result<(), FileError> {
         self.directories(cgroup).try_for_each(|directory| remove_tree(&directory))
     }
 

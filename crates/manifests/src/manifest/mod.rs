@@ -64,6 +64,20 @@ impl Manifest {
     }
 }
 
+/// A pod that may refer to ConfigMaps and Secrets, and keeps its own name.
+pub(crate) fn local_pod(mut written: Value, warnings: &mut Vec<FieldError>) -> Result<Pod, FieldError> {
+    let (mut pod, unknown_fields) = decode::pod(&mut written)?;
+    warnings.extend(unknown_fields.into_iter().map(|field| invalid(field, "is unknown, and is ignored")));
+    references::check_local(&written, warnings)?;
+    validate::check(&written)?;
+    defaults::apply(&mut pod);
+    consistency::check(&pod)?;
+    let ObjectMeta { name, namespace, labels, mut annotations, .. } = pod.metadata;
+    annotations.iter_mut().for_each(|all| all.retain(|key, _| !key.starts_with("kubernetes.io/config.")));
+    let metadata = ObjectMeta { name, namespace, labels, annotations, ..ObjectMeta::default() };
+    Ok(Pod { metadata, spec: pod.spec, status: None })
+}
+
 /// What a good document holds.
 #[derive(Debug, Default)]
 pub(crate) struct Contents {
@@ -141,6 +155,6 @@ fn bind(pod: &mut Pod, source: Source, node_name: &str) -> Result<(), FieldError
     Ok(())
 }
 
-fn invalid(path: impl Into<String>, cause: impl ToString) -> FieldError {
+pub(crate) fn invalid(path: impl Into<String>, cause: impl ToString) -> FieldError {
     FieldError { path: path.into(), cause: cause.to_string() }
 }

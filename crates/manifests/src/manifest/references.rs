@@ -37,3 +37,15 @@ pub(super) fn check(written: &Value) -> Result<(), FieldError> {
     }
     Ok(())
 }
+
+/// For a pod that comes with its ConfigMaps and Secrets, and has nothing else.
+pub(super) fn check_local(written: &Value, warnings: &mut Vec<FieldError>) -> Result<(), FieldError> {
+    for (pattern, what) in REFERENCES {
+        match (select(written, pattern).into_iter().next(), *what) {
+            (None, _) | (_, "secrets" | "configmaps") => {}
+            (Some((path, _)), "serviceaccounts") => warnings.push(invalid(path, "has no effect without a cluster")),
+            (Some((path, _)), _) => return Err(invalid(path, format!("only a cluster has {what}"))),
+        }
+    }
+    Ok(())
+}

@@ -1,6 +1,7 @@
 //! Manifests, directories and servers that are real, in temporary directories and on the loopback address.
 
 mod catalog;
+mod local;
 mod manifest;
 mod watching;
 

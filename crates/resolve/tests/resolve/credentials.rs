@@ -38,7 +38,7 @@ fn with_provider(changes: Value, answer: &Value) -> (TempDir, FakeApi, Resolver)
     let directory = TempDir::new().unwrap();
     let credential_providers = providers(&directory, changes, answer).unwrap();
     let docker_config_files = ["absent", ".dockercfg"].map(|name| directory.path().join(name)).into();
-    let (api, resolver) = cluster(ResolverSettings { credential_providers, docker_config_files, token_lifetime: None });
+    let (api, resolver) = cluster(ResolverSettings { credential_providers, docker_config_files, ..Default::default() });
     (directory, api, resolver)
 }
 
