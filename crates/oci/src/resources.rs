@@ -48,7 +48,7 @@ impl Host {
     pub(crate) fn cgroup(&self, parent: &str, id: &str) -> Cgroup {
         match self.driver {
             CgroupDriver::Cgroupfs => {
-                let path = format!("{}/{id}", if parent.is_empty() { "/ferrolet" } else { parent });
+                let path = format!("{parent}/ferrolet-{id}");
                 Cgroup { name: path.clone(), path }
             }
             CgroupDriver::Systemd => {
