@@ -1,5 +1,8 @@
 //! Which devices there are, and who holds them. Nothing here waits or does I/O.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use ferrolet_backend::{
