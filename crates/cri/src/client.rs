@@ -2,31 +2,27 @@
 
 use std::{error::Error as _, sync::Arc, time::Duration};
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::Bytes;
 use ferrolet_backend::{Error, error_chain};
 use ferrolet_formats::GoDuration;
 use futures_util::{
     FutureExt,
     future::{BoxFuture, Either},
 };
-use http::uri::PathAndQuery;
 use prost::Message;
 use tokio::{sync::Notify, time::Instant};
 use tonic::{
     Code, Status,
-    client::Grpc,
-    codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
     transport::{Channel, Endpoint},
 };
 
 use crate::{
     CriSettings, Engine, SetupError,
-    api::{Call, StartContainerRequest},
+    api::{Call, RunPodSandboxRequest, StartContainerRequest},
     metrics::Operations,
-    tether::Tether,
+    pace::Pace,
+    tether::Tethers,
 };
-
-const LARGEST_MESSAGE: usize = 16 << 20;
 
 /// Why a call failed.
 #[derive(Debug, thiserror::Error)]
@@ -100,6 +96,8 @@ enum Link {
 struct Sockets {
     runtime: Service,
     images: Service,
+    tethers: Tethers,
+    pace: Pace,
 }
 
 #[derive(Clone)]
@@ -122,7 +120,8 @@ impl Client {
     pub(crate) fn new(settings: &CriSettings) -> Result<Arc<Self>, SetupError> {
         let runtime = Service::new(&settings.endpoint)?;
         let images = settings.image_endpoint.as_deref().map_or_else(|| Ok(runtime.clone()), Service::new)?;
-        Ok(Self::over(Link::Sockets(Box::new(Sockets { runtime, images })), settings))
+        let (tethers, pace) = Default::default();
+        Ok(Self::over(Link::Sockets(Box::new(Sockets { runtime, images, tethers, pace })), settings))
     }
 
     pub(crate) fn of_engine(engine: Arc<dyn Engine>, settings: &CriSettings) -> Arc<Self> {
@@ -186,10 +185,10 @@ impl Client {
         limit: Duration,
     ) -> BoxFuture<'a, Result<Bytes, CallError>> {
         let service = if path.contains("ImageService") { &sockets.images } else { &sockets.runtime };
-        Box::pin(async move {
+        let call = Box::pin(async move {
             let exchange = async {
                 let tether = match path {
-                    StartContainerRequest::PATH => Some(Tether::connect(&service.socket).await),
+                    StartContainerRequest::PATH => Some(sockets.tethers.get(&service.socket).await),
                     _ => None,
                 };
                 let tether = tether.transpose().map_err(|error| {
@@ -198,15 +197,13 @@ impl Client {
                     status
                 })?;
                 let channel = tether.as_ref().map_or(&service.channel, |tether| &tether.channel);
-                let mut grpc = Grpc::new(channel.clone()).max_decoding_message_size(LARGEST_MESSAGE);
-                grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
-                grpc.unary(tonic::Request::new(request), PathAndQuery::from_static(path), Encoded).await
+                ferrolet_grpc::exchange(channel.clone(), path, tonic::Request::new(request)).await
             };
             let (method, begun) = (method(path), Instant::now());
             let outcome = tokio::time::timeout(limit, exchange).await;
             self.operations.count(method, begun.elapsed(), !matches!(outcome, Ok(Ok(_))));
             let cause = match outcome {
-                Ok(Ok(answer)) => return Ok(answer.into_inner()),
+                Ok(Ok(answer)) => return Ok(answer),
                 // Only a status that was made on this side has a source.
                 Ok(Err(status)) => match (status.source(), status.message()) {
                     (Some(cause), _) => error_chain(cause),
@@ -217,7 +214,8 @@ impl Client {
             };
             self.trouble.notify_one();
             Err(CallError::NoAnswer(format!("no answer to {method} from {}: {cause}", service.address)))
-        })
+        });
+        if path == RunPodSandboxRequest::PATH { Box::pin(sockets.pace.in_turn(call)) } else { call }
     }
 }
 
@@ -232,41 +230,4 @@ fn late(path: &'static str, limit: Duration) -> CallError {
 /// A time limit in the protocol's unit, rounded up, since 0 means "at once" or "never".
 pub fn whole_seconds(limit: Duration) -> i64 {
     limit.as_nanos().div_ceil(1_000_000_000).try_into().unwrap_or(i64::MAX)
-}
-
-/// Carries messages that are already encoded.
-struct Encoded;
-
-impl Codec for Encoded {
-    type Encode = Vec<u8>;
-    type Decode = Bytes;
-    type Encoder = Self;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self {
-        Self
-    }
-
-    fn decoder(&mut self) -> Self {
-        Self
-    }
-}
-
-impl Encoder for Encoded {
-    type Item = Vec<u8>;
-    type Error = Status;
-
-    fn encode(&mut self, message: Vec<u8>, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        buffer.put_slice(&message);
-        Ok(())
-    }
-}
-
-impl Decoder for Encoded {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
-        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
-    }
 }

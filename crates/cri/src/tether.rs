@@ -54,7 +54,7 @@ pub struct Tether {
 }
 
 impl Tether {
-    pub async fn connect(socket: &str) -> io::Result<Self> {
+    async fn connect(socket: &str) -> io::Result<Self> {
         let stream = UnixStream::connect(socket).await?;
         let mut holder = Command::new("/bin/sh");
         holder.args(["-c", HOLDER]).stdin(Stdio::piped()).stderr(Stdio::null()).process_group(0).kill_on_drop(true);
