@@ -55,14 +55,14 @@ pub async fn container_facts(
         api::ContainerState::ContainerExited => ContainerState::Exited(exit(&status).await),
         api::ContainerState::ContainerUnknown => ContainerState::Unknown,
     };
-    let metadata = status.metadata.unwrap_or_default();
+    let (hash, metadata) = (status.hash(), status.metadata.unwrap_or_default());
     Ok(ContainerFacts {
         id: listed.id.as_str().into(),
         sandbox: listed.pod_sandbox_id.as_str().into(),
         name: metadata.name,
         attempt: metadata.attempt,
         state,
-        hash: status.annotations.get(labels::HASH).and_then(|hash| u32::from_str_radix(hash, 16).ok()),
+        hash,
         image: status.image.unwrap_or_default().image,
         image_id: status.image_ref,
         resources: None,
@@ -93,6 +93,11 @@ async fn exit(status: &ContainerStatus) -> Exit {
 }
 
 impl ContainerStatus {
+    /// The hash of the spec that it was started with.
+    pub(crate) fn hash(&self) -> Option<u32> {
+        self.annotations.get(labels::HASH).and_then(|hash| u32::from_str_radix(hash, 16).ok())
+    }
+
     /// Whether the start failed only because its caller went away, before the program could run. containerd first
     /// creates a task and then starts it. A call that was cut during the second step may have run the program, so that
     /// stays a failure: no program runs twice.

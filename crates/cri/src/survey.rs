@@ -7,7 +7,10 @@ use tonic::Code;
 
 use crate::{
     Client, CriSettings,
-    api::{ContainerState, ListContainersRequest, ListPodSandboxRequest, StatusRequest},
+    api::{
+        Container, ContainerState, ContainerStatus, ListContainersRequest, ListPodSandboxRequest, PodSandbox,
+        StatusRequest,
+    },
     health, labels,
     node::version_request,
     observer::held_pods,
@@ -15,7 +18,7 @@ use crate::{
 };
 
 /// What a runtime is, and what it holds.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Survey {
     /// Its name and version.
     pub version: String,
@@ -39,19 +42,37 @@ pub async fn survey(settings: &CriSettings) -> Result<Survey> {
         client.call(ListPodSandboxRequest::default()),
         client.call(ListContainersRequest::default()),
     )?;
-    let mut hashes = BTreeMap::new();
-    for listed in containers.containers.iter().filter(|listed| listed.state() == ContainerState::ContainerRunning) {
-        let facts = match status::container_facts(&client, listed, true).await {
-            Err(error) if error.is(Code::NotFound) => continue,
-            facts => facts?,
-        };
-        hashes.extend(labels::owner(&listed.labels).zip(facts.hash).map(|(pod, hash)| ((pod.uid, facts.name), hash)));
+    let mut statuses = Vec::new();
+    for listed in &containers.containers {
+        match status::of_container(&client, &listed.id).await {
+            Err(error) if error.is(Code::NotFound) => {}
+            status => statuses.push(status?),
+        }
     }
     Ok(Survey {
         version: format!("{} {}", version.runtime_name, version.runtime_version),
         network_problem,
         supplemental_groups_policy: status.features.is_some_and(|features| features.supplemental_groups_policy),
-        pods: held_pods(sandboxes.items, &containers.containers).into_values().collect(),
-        hashes,
+        ..Survey::of(sandboxes.items, &statuses)
     })
+}
+
+impl Survey {
+    /// Of a runtime that holds these, and of which nothing else is known.
+    pub fn of(sandboxes: Vec<PodSandbox>, containers: &[ContainerStatus]) -> Self {
+        let hash = |run: &ContainerStatus| {
+            Some(((labels::owner(&run.labels)?.uid, run.metadata.as_ref()?.name.clone()), run.hash()?))
+        };
+        let listed =
+            |run: &ContainerStatus| Container { labels: run.labels.clone(), state: run.state, ..Default::default() };
+        Self {
+            pods: held_pods(sandboxes, &Vec::from_iter(containers.iter().map(listed))).into_values().collect(),
+            hashes: containers
+                .iter()
+                .filter(|run| run.state() == ContainerState::ContainerRunning)
+                .filter_map(hash)
+                .collect(),
+            ..Self::default()
+        }
+    }
 }

@@ -35,6 +35,22 @@ impl Slices {
         attempt(format!("start {name}"), start).await
     }
 
+    /// Moves a process to a new scope in `slice`. The scope lasts while it has any process.
+    pub async fn start_scope(&self, name: &str, slice: &str, pid: u32) -> Result<(), Error> {
+        let start = async {
+            let mut initial = encode(&[]);
+            initial.push(("Slice", slice.into()));
+            initial.push(("PIDs", vec![pid].into()));
+            // It must be there while pods stop in a shutdown.
+            initial.push(("DefaultDependencies", false.into()));
+            let auxiliary: Vec<(&str, Vec<(&str, Variant)>)> = Vec::new();
+            let ends = self.job_ends(name).await?;
+            finish(&self.0.call(MANAGER, "StartTransientUnit", &(name, "replace", initial, auxiliary)).await?, ends)
+                .await
+        };
+        attempt(format!("start {name}"), start).await
+    }
+
     /// Changes a slice's properties until the next boot.
     pub async fn set(&self, name: &str, properties: &[Property]) -> Result<(), Error> {
         attempt(format!("set the limits of {name}"), self.set_properties(name, properties)).await
