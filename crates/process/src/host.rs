@@ -8,10 +8,10 @@ use ferrolet_backend::{
     stats::{ContainerStats, CpuStats, Detail, MemoryStats, NodeStats, PodStats, ProcessStats, Summary},
 };
 use ferrolet_formats::Quantity;
+use ferrolet_supervisor::procfs::{Process, boot_id};
 
 use crate::{
     ProcessSettings,
-    procfs::{Process, boot_id},
     run::{Run, State},
 };
 

@@ -14,18 +14,12 @@ mod container;
 mod helper;
 mod host;
 mod isolation;
-mod pipe;
 mod prepare;
-mod procfs;
 mod run;
 mod runs;
 mod runtime;
 mod settings;
-mod streams;
-mod supervisor;
-mod sys;
 mod volumes;
-mod wire;
 
 pub use ferrolet_storage::logs::Limits as LogLimits;
 pub use helper::helper_main;

@@ -11,6 +11,7 @@ use std::{
 
 use ferrolet_backend::{ContainerSpec, Error, PodExt, Result};
 use ferrolet_storage::{During, FileError, make_dirs};
+use ferrolet_supervisor::{Start, Streams};
 
 use crate::{
     ProcessSettings,
@@ -18,7 +19,6 @@ use crate::{
     helper,
     isolation::{self, SCRATCH},
     run::{Record, Run},
-    supervisor::{Start, Streams},
 };
 
 /// A container's home, and its working directory unless it names another.

@@ -1,22 +1,23 @@
 //! One run of one container: its directory, its record, and its state as the supervisor last gave it.
 
 use std::{
-    fs,
+    fs, io,
     path::{Path, PathBuf},
 };
 
 use ferrolet_backend::{
     ContainerFacts, ContainerId, ContainerSpec, ContainerState, Exit, PodExt, PodRef, Timestamp,
-    api::LinuxContainerUser,
+    api::LinuxContainerUser, async_trait,
 };
 use ferrolet_storage::{During, FileError, if_present, remove_tree, replace_file, termination_message};
+use ferrolet_supervisor::{
+    Ended, Input, Outcome,
+    streams::{Exec, Execution, Executor},
+};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::{
-    OpenError,
-    supervisor::{Ended, Input, Outcome},
-};
+use crate::{OpenError, container};
 
 /// The reason of a run whose command never began.
 pub(crate) const START_ERROR: &str = "StartError";
@@ -36,7 +37,7 @@ pub(crate) struct Record {
     /// The user and group.
     user: (u32, u32),
     pub(crate) terminal: bool,
-    pub(crate) stdin: bool,
+    stdin: bool,
     stdin_once: bool,
     falls_back_to_logs: bool,
 }
@@ -61,11 +62,7 @@ impl Record {
     }
 
     pub(crate) fn input(&self) -> Input {
-        match (self.stdin, self.stdin_once && !self.terminal) {
-            (false, _) => Input::Empty,
-            (true, false) => Input::Endless,
-            (true, true) => Input::Once,
-        }
+        Input::of(self.stdin, self.stdin_once, self.terminal)
     }
 }
 
@@ -135,7 +132,7 @@ impl Run {
 
     /// This blocks.
     pub(crate) fn exit(&self, ended: Ended) -> Exit {
-        let Ended { started, time: finished, outcome } = ended;
+        let Ended { started, time: finished, outcome, .. } = ended;
         match outcome {
             Outcome::Exited(code) => {
                 let log = (self.record.falls_back_to_logs && code != 0).then(|| self.log());
@@ -170,6 +167,13 @@ impl Run {
             user: Some(LinuxContainerUser { uid: (*uid).into(), gid: (*gid).into(), supplemental_groups: None }),
             ..ContainerFacts::default()
         }
+    }
+}
+
+#[async_trait]
+impl Executor for Run {
+    async fn start(&self, exec: Exec) -> io::Result<Execution> {
+        container::execute(&self.dir, exec).await
     }
 }
 

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, File, Permissions, TryLockError},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    os::unix::fs::PermissionsExt,
+    os::{fd::AsFd, unix::fs::PermissionsExt},
     path::PathBuf,
     sync::Arc,
     time::Duration,
@@ -19,6 +19,7 @@ use ferrolet_backend::{
     stats::{Detail, Summary},
 };
 use ferrolet_storage::{During, Owners, blocking, list_dir, logs, make_dirs};
+use ferrolet_supervisor::{helper, streams, unreachable};
 use parking_lot::Mutex;
 use tokio::{net::TcpStream, task::JoinSet};
 
@@ -27,8 +28,8 @@ use crate::{
     isolation::Users,
     prepare::{prepare, runs_dir},
     run::{Run, START_ERROR, State},
-    runs::{Runs, unreachable},
-    streams, volumes,
+    runs::Runs,
+    volumes,
 };
 
 /// Runs each container as a process of this host. Dropping it leaves the containers running.
@@ -139,7 +140,7 @@ impl NodeBackend for ProcessRuntime {
     }
 
     async fn ping(&self) -> Result<Health> {
-        self.runs.health().map(|()| Health::default())
+        self.runs.supervisor.health().map(|()| Health::default())
     }
 
     async fn logs(&self, target: &ContainerTarget, options: &LogOptions) -> Result<ByteStream> {
@@ -152,7 +153,8 @@ impl NodeBackend for ProcessRuntime {
     }
 
     async fn attach(&self, target: &ContainerTarget, stdio: Stdio) -> Result<()> {
-        streams::attach(&self.runs.supervisor, &*self.running(&target.id)?, stdio).await
+        let run = self.running(&target.id)?;
+        streams::attach(&self.runs.supervisor, &run.dir, run.record.input(), run.record.terminal, stdio).await
     }
 
     async fn port_forward(&self, pod: &Pod, port: u16) -> Result<Box<dyn Duplex>> {
@@ -180,6 +182,7 @@ impl ContainerRuntime for ProcessRuntime {
         if spec.attempt == 0 {
             self.warn_of_fields_without_effect(spec);
         }
+        let program = helper::own_program()?;
         let (spec, settings, users, isolation) =
             (spec.clone(), self.settings.clone(), self.users.clone(), self.isolation);
         let (run, start) = blocking(move || {
@@ -188,7 +191,7 @@ impl ContainerRuntime for ProcessRuntime {
         })
         .await?;
         // Whether or not an answer comes, only a look at the run tells what happened.
-        let answer = self.runs.supervisor.start(start).await;
+        let answer = self.runs.supervisor.start(start, program.as_fd()).await;
         match self.runs.settled(&self.follow(run)).await? {
             State::Ended(exit) if exit.reason == START_ERROR => Err(Error::failed(exit.message)),
             State::Absent => {

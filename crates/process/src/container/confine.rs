@@ -2,6 +2,7 @@
 
 use std::{fs, io, path::Path};
 
+use ferrolet_supervisor::sys;
 use rustix::{
     process::{self, DumpableBehavior, Gid, Pid, Uid},
     thread::{self, CapabilitySet, CapabilitySets, UnshareFlags},
@@ -9,7 +10,6 @@ use rustix::{
 use serde::{Deserialize, Serialize};
 
 use super::{doing, view::View};
-use crate::sys;
 
 /// What keeps a container apart.
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -9,6 +9,12 @@ use std::{
 };
 
 use ferrolet_backend::TerminalSize;
+use ferrolet_supervisor::{
+    procfs::{Process, exit_code},
+    resize,
+    streams::Exec,
+    wire,
+};
 use parking_lot::Mutex;
 use rustix::{
     pipe::{PipeFlags, pipe_with},
@@ -21,13 +27,8 @@ use tokio::{
 };
 
 use super::{
-    control::{Exec, Request},
+    control::Request,
     spawn::{Environment, Terminal},
-};
-use crate::{
-    pipe::resize,
-    procfs::{Process, exit_code},
-    wire,
 };
 
 /// Asks init to kill the container. Without a PID namespace, killing init itself would leave the rest running.

@@ -16,12 +16,13 @@ use std::{
     process::ExitCode,
 };
 
+use ferrolet_supervisor::{Created, helper, wire};
 use rustix::process::{WaitOptions, waitpid};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
     confine::Confinement,
-    control::{Exec, Execution, terminal},
+    control::{execute, terminal},
     init::KILL_ALL,
     view::{Bind, Layer, View},
 };
@@ -29,7 +30,7 @@ use self::{
     init::Init,
     spawn::{Environment, Terminal},
 };
-use crate::{helper, supervisor::Created, wire};
+use crate::helper::TRY_CONFINEMENT;
 
 /// All that the launcher is told. The command and environment may hold secrets.
 #[derive(Serialize, Deserialize)]
@@ -79,7 +80,7 @@ fn create(plan: Plan, stdio: [OwnedFd; 3]) -> io::Result<Option<(Created, Init)>
 /// Finds out whether this host allows a confinement, by entering it in a process that then exits.
 pub(crate) async fn try_confinement(confinement: &Confinement) -> io::Result<()> {
     let (socket, theirs) = wire::pair()?;
-    let mut command = tokio::process::Command::from(helper::command(helper::OWN_PROGRAM, helper::TRY_CONFINEMENT));
+    let mut command = tokio::process::Command::from(helper::command(helper::OWN_PROGRAM, TRY_CONFINEMENT));
     let mut child = command.stdin(theirs).kill_on_drop(true).spawn()?;
     drop(command);
     wire::send(&socket, confinement, &[]).await?;

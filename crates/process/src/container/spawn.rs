@@ -8,13 +8,13 @@ use std::{
     process::Command,
 };
 
+use ferrolet_supervisor::sys;
 use rustix::{
     process::Pid,
     pty::{self, OpenptFlags},
 };
 
 use super::doing;
-use crate::sys;
 
 /// What every command of a container starts with.
 pub(super) struct Environment {

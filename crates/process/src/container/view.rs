@@ -12,6 +12,7 @@ use std::{
 };
 
 use ferrolet_storage::{During, descriptor_path, if_present, pin_without_links};
+use ferrolet_supervisor::sys;
 use rustix::{
     fs::{self as at, Access, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags},
     io::Errno,
@@ -24,7 +25,6 @@ use rustix::{
 use serde::{Deserialize, Serialize};
 
 use super::doing;
-use crate::sys;
 
 /// Changes to the host's tree, in the order in which they are made.
 #[derive(Debug, Clone, Serialize, Deserialize)]

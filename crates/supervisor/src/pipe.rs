@@ -58,7 +58,8 @@ impl AsFd for Pipe {
     }
 }
 
-pub(crate) fn resize(terminal: impl AsFd, size: TerminalSize) -> io::Result<()> {
+/// Gives a terminal a new size.
+pub fn resize(terminal: impl AsFd, size: TerminalSize) -> io::Result<()> {
     let size = Winsize { ws_row: size.height, ws_col: size.width, ws_xpixel: 0, ws_ypixel: 0 };
     Ok(rustix::termios::tcsetwinsize(terminal, size)?)
 }

@@ -2,19 +2,16 @@
 
 use std::{fs::File, io, os::fd::OwnedFd, path::Path, sync::Arc, time::Duration};
 
-use ferrolet_backend::Timestamp;
-use ferrolet_storage::logs::{Limits, Stream, Writer};
+use ferrolet_storage::logs::{Stream, Writer};
 use parking_lot::Mutex;
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    children::{Children, Handle},
-    protocol::{Ended, Input, Outcome, Started},
-};
+use super::children::{Children, Handle};
 use crate::{
     helper::complain,
     pipe::{Output, Pipe},
+    protocol::{Ended, Input, OomCount, Outcome, Started},
 };
 
 pub(super) const FIFOS: [&str; 3] = ["stdin", "stdout", "stderr"];
@@ -29,6 +26,7 @@ pub(super) fn open_fifo(dir: &Path, name: &str) -> io::Result<OwnedFd> {
 pub(super) struct Held {
     pub(super) started: Started,
     pub(super) process: Handle,
+    pub(super) terminal: Option<OwnedFd>,
     exited: CancellationToken,
     input: Mutex<Option<OwnedFd>>,
     log: Mutex<Writer>,
@@ -45,22 +43,22 @@ struct Outlet {
 impl Held {
     pub(super) fn new(dir: &Path, started: Started, process: Handle, terminal: Option<OwnedFd>) -> io::Result<Self> {
         let [stdin, stdout, stderr] = FIFOS.map(|name| open_fifo(dir, name));
-        let (input, stdout) = match terminal {
-            Some(terminal) => (Some(terminal.try_clone()?), terminal),
+        let (input, stdout) = match &terminal {
+            Some(terminal) => (Some(terminal.try_clone()?), terminal.try_clone()?),
             None => (Some(stdin?).filter(|_| started.streams.input != Input::Empty), stdout?),
         };
         let exited = CancellationToken::new();
         let outlet = |stream, fd| {
             Output::new(fd, &exited).map(|source| Outlet { stream, source: source.into(), attached: Mutex::default() })
         };
-        let limits = Limits { file_bytes: started.streams.log_file_bytes, files: started.streams.log_files };
         Ok(Self {
-            log: Writer::open(&started.streams.log, limits)?.into(),
+            log: Writer::open(&started.streams.log, started.streams.limits())?.into(),
             stdout: outlet(Stream::Stdout, stdout)?,
             stderr: outlet(Stream::Stderr, stderr?)?,
             input: input.into(),
             started,
             process,
+            terminal,
             exited,
         })
     }
@@ -70,7 +68,8 @@ impl Held {
         let exit = async {
             let outcome = children.wait(&self.process).await.map_or(Outcome::Lost, Outcome::Exited);
             self.exited.cancel();
-            Ended { started: Some(self.started.time), time: Timestamp::now(), outcome }
+            let out_of_memory = self.started.oom_counts.iter().find_map(OomCount::has_grown).unwrap_or(false);
+            Ended { out_of_memory, ..Ended::now(Some(self.started.time), outcome) }
         };
         tokio::join!(exit, self.pump(&self.stdout), self.pump(&self.stderr)).0
     }
@@ -91,6 +90,11 @@ impl Held {
                 }
             }
         }
+    }
+
+    pub(super) fn reopen_log(&self) -> io::Result<()> {
+        *self.log.lock() = Writer::open(&self.started.streams.log, self.started.streams.limits())?;
+        Ok(())
     }
 
     /// A new client's output, errors and input.

@@ -10,7 +10,10 @@ use std::{
     process::Command,
 };
 
-use rustix::{process::Pid, thread::UnshareFlags};
+use rustix::{
+    process::{Pid, Signal},
+    thread::UnshareFlags,
+};
 use tokio::io::{Interest, unix::AsyncFd};
 
 fn checked(result: libc::c_long) -> io::Result<()> {
@@ -40,7 +43,7 @@ pub(crate) fn disinherit() -> io::Result<()> {
 }
 
 /// Forks into new namespaces. The parent gets the child's id, and the child `None`.
-pub(crate) fn fork_into(namespaces: UnshareFlags) -> io::Result<Option<Pid>> {
+pub fn fork_into(namespaces: UnshareFlags) -> io::Result<Option<Pid>> {
     require_one_thread()?;
     if !namespaces.is_empty() {
         // SAFETY: there is no other thread that could hold a descriptor of another table.
@@ -52,13 +55,34 @@ pub(crate) fn fork_into(namespaces: UnshareFlags) -> io::Result<Option<Pid>> {
 }
 
 /// Makes a mount, and all below it, read-only.
-pub(crate) fn make_read_only(mount: BorrowedFd<'_>) -> io::Result<()> {
-    let attributes = libc::mount_attr { attr_set: libc::MOUNT_ATTR_RDONLY, attr_clr: 0, propagation: 0, userns_fd: 0 };
+pub fn make_read_only(mount: BorrowedFd<'_>) -> io::Result<()> {
+    set_attributes(mount, libc::MOUNT_ATTR_RDONLY, 0)
+}
+
+/// Has a mount that is not yet attached show its files' owners as the ids of a user namespace.
+pub fn map_ids(mount: BorrowedFd<'_>, user_namespace: BorrowedFd<'_>) -> io::Result<()> {
+    set_attributes(mount, libc::MOUNT_ATTR_IDMAP, user_namespace.as_raw_fd().cast_unsigned().into())
+}
+
+fn set_attributes(mount: BorrowedFd<'_>, attr_set: u64, userns_fd: u64) -> io::Result<()> {
+    let attributes = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd };
     let (flags, size) = (libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, size_of_val(&attributes));
     // SAFETY: both pointers are valid for the call, and `size` is that of the attributes.
     checked(unsafe {
         libc::syscall(libc::SYS_mount_setattr, mount.as_raw_fd(), c"".as_ptr(), flags, &raw const attributes, size)
     })
+}
+
+/// Has the kernel reap this process's children.
+pub fn ignore_children() {
+    // SAFETY: no handler is installed.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+}
+
+/// Any signal, real-time ones included, for sending to another program.
+pub(crate) fn foreign_signal(number: i32) -> Option<Signal> {
+    // SAFETY: the number is that of a signal, and this process's C library never meets it.
+    (1..=libc::SIGRTMAX()).contains(&number).then(|| unsafe { Signal::from_raw_unchecked(number) })
 }
 
 /// Lets tokio wait on a descriptor.
@@ -68,7 +92,7 @@ pub(crate) fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<Ow
 }
 
 /// Has the command lead a session of its own, with its input as the controlling `terminal` if it is one.
-pub(crate) fn lead_session(command: &mut Command, terminal: bool) {
+pub fn lead_session(command: &mut Command, terminal: bool) {
     let lead = move || {
         rustix::process::setsid()?;
         if terminal {

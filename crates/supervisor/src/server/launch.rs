@@ -1,41 +1,32 @@
-//! The two ways in which the supervisor comes to hold a container: it starts it, or finds it in its directory.
+//! Starting a container through a helper, and finding one that an earlier supervisor started.
 
 use std::{
     fs::{self, File, Permissions},
     io,
     os::{fd::OwnedFd, unix::fs::PermissionsExt},
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use ferrolet_backend::Timestamp;
-use ferrolet_storage::{blocking, descriptor_path, if_present, replace_file};
+use ferrolet_storage::{blocking, descriptor_path, replace_file};
 use rustix::{fs::Mode, process::Signal};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::Serialize;
 
 use super::{
     children::Children,
     held::{FIFOS, Held, open_fifo},
-    protocol::{Created, Input, Start, Started},
 };
 use crate::{
     helper,
-    procfs::{Process, boot_id},
+    procfs::{Process, boot_id, is_alive},
+    protocol::{Created, Input, LAUNCH_TIME, Start, Started},
+    records::STARTED,
     wire,
 };
-
-pub(super) const STARTED: &str = "started";
-pub(super) const ENDED: &str = "ended";
-/// A launcher may hang on a dead file server.
-pub(super) const LAUNCH_TIME: Duration = Duration::from_secs(60);
 
 pub(super) async fn store(path: PathBuf, record: &impl Serialize) -> io::Result<()> {
     let content = serde_json::to_vec(record)?;
     Ok(blocking(move || replace_file(&path, &content, 0o600)).await?)
-}
-
-pub(super) fn load<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
-    Ok(if_present(fs::read(path))?.map(|content| serde_json::from_slice(&content)).transpose()?)
 }
 
 pub(super) async fn launch(start: Start, program: OwnedFd, children: &Children) -> io::Result<Held> {
@@ -57,7 +48,15 @@ pub(super) async fn launch(start: Start, program: OwnedFd, children: &Children) 
     let (pid, terminal) = created??;
 
     let born = Process::read(pid).ok_or_else(|| io::Error::other("the container's process has gone"))?.born;
-    let started = Started { time: Timestamp::now(), pid, born, boot_id: boot_id()?, streams: start.streams };
+    let started = Started {
+        time: Timestamp::now(),
+        pid,
+        born,
+        boot_id: boot_id()?,
+        streams: start.streams,
+        unsynced: false,
+        oom_counts: Vec::new(),
+    };
     let held = Held::new(&start.dir, started, children.hold(pid)?, terminal)?;
     let run = async {
         store(start.dir.join(STARTED), &held.started).await?;
@@ -83,20 +82,19 @@ pub(super) fn adopt(
     terminal: Option<OwnedFd>,
     children: &Children,
 ) -> io::Result<Option<Held>> {
-    let is_same = || Process::read(started.pid).is_some_and(|process| process.born == started.born);
-    if started.boot_id != boot_id()? || !is_same() {
+    if !is_alive(&started)? {
         return Ok(None);
     }
     match children.hold(started.pid) {
         // The id may have passed to another process just before it was opened.
-        Ok(process) if is_same() => Held::new(dir, started, process, terminal).map(Some),
+        Ok(process) if is_alive(&started)? => Held::new(dir, started, process, terminal).map(Some),
         Err(error) if error.raw_os_error() != Some(libc::ESRCH) => Err(error),
         _ => Ok(None),
     }
 }
 
 /// Gives the container's own ends.
-fn make_fifos(dir: &Path, input: Input) -> io::Result<[OwnedFd; 3]> {
+pub(super) fn make_fifos(dir: &Path, input: Input) -> io::Result<[OwnedFd; 3]> {
     for name in FIFOS {
         rustix::fs::mkfifoat(rustix::fs::CWD, dir.join(name), Mode::empty())?;
         // The container may run as another user and reopen `/dev/stdout`. The directory keeps everyone else out.

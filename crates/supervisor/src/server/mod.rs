@@ -1,5 +1,10 @@
 //! The supervisor's process: one task for each connection, and one for each container.
 
+mod children;
+mod held;
+mod launch;
+mod oci;
+
 use std::{
     collections::BTreeMap,
     io,
@@ -9,9 +14,9 @@ use std::{
     sync::Arc,
 };
 
-use ferrolet_backend::Timestamp;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use rustix::process::{self, Resource, Rlimit, Signal};
+use rustix::process::{self, Resource, Rlimit};
 use tokio::{
     net::{UnixListener, UnixStream},
     signal::unix::{SignalKind, signal},
@@ -19,15 +24,17 @@ use tokio::{
 };
 use tokio_util::task::TaskTracker;
 
-use super::{
+use self::{
     children::Children,
     held::Held,
-    launch::{ENDED, STARTED, adopt, launch, load, store},
-    protocol::{Ended, Outcome, Request, Start, Started, Status, VERSION},
+    launch::{adopt, launch, store},
+    oci::Launched,
 };
 use crate::{
     helper::{self, complain},
-    wire,
+    protocol::{Ended, Outcome, Request, Started, Status, VERSION},
+    records::{ENDED, LAUNCHED, STARTED, load, publish},
+    sys, wire,
 };
 
 /// Serves the socket that is this process's input, until there is no container and no client left.
@@ -87,15 +94,26 @@ impl Server {
         match request {
             Request::Start(start) => {
                 let [program] = wire::exactly(fds)?;
-                self.start(start, program).await;
+                self.start(start.dir.clone(), Box::pin(launch(start, program, &self.children))).await;
                 wire::send(client, &(), &[]).await
+            }
+            Request::Run(run) => {
+                if !self.containers.lock().contains_key(&run.dir) && !run.dir.join(LAUNCHED).exists() {
+                    self.start(run.dir.clone(), Box::pin(oci::run(run, &self.children))).await;
+                }
+                wire::send(client, &(), &[]).await
+            }
+            Request::Exec(invocation) => Box::pin(oci::exec(&invocation, client, &self.children)).await,
+            Request::Reopen(dir) => {
+                let reopened = self.running(&dir).map(|held| held.reopen_log()).transpose()?;
+                wire::send(client, &reopened.is_some(), &[]).await
             }
             Request::Watch(dir) => tokio::select! {
                 outcome = self.watch(client, &dir, fds.pop()) => outcome,
                 () = wire::closed(client) => Ok(()),
             },
             Request::Signal(dir, signal) => {
-                let signal = Signal::from_named_raw(signal).ok_or(io::ErrorKind::InvalidInput)?;
+                let signal = sys::foreign_signal(signal).ok_or(io::ErrorKind::InvalidInput)?;
                 wire::send(client, &self.running(&dir).is_some_and(|held| held.process.signal(signal).is_ok()), &[])
                     .await
             }
@@ -119,23 +137,27 @@ impl Server {
         }
     }
 
-    async fn start(self: &Arc<Self>, start: Start, program: OwnedFd) {
-        let dir = start.dir.clone();
+    async fn start(self: &Arc<Self>, dir: PathBuf, launch: BoxFuture<'_, io::Result<Held>>) {
         self.enter(&dir, Phase::Starting);
-        match launch(start, program, &self.children).await {
+        match launch.await {
             Ok(held) => self.hold(dir, held),
-            Err(error) => self.end(&dir, ended(None, Outcome::FailedToStart(error.to_string()))).await,
+            Err(error) => self.end(&dir, Ended::now(None, Outcome::FailedToStart(error.to_string())), false).await,
         }
     }
 
     fn hold(self: &Arc<Self>, dir: PathBuf, held: Held) {
         let (server, held) = (self.clone(), Arc::new(held));
         self.enter(&dir, Phase::Running(held.clone()));
-        self.tasks.spawn(async move { server.end(&dir, held.run(&server.children).await).await });
+        self.tasks
+            .spawn(async move { server.end(&dir, held.run(&server.children).await, held.started.unsynced).await });
     }
 
-    async fn end(&self, dir: &Path, ended: Ended) {
-        if let Err(error) = store(dir.join(ENDED), &ended).await {
+    async fn end(&self, dir: &Path, ended: Ended, unsynced: bool) {
+        let (path, record) = (dir.join(ENDED), &ended);
+        let stored = async move {
+            if unsynced { Ok(publish(&path, &serde_json::to_vec(record)?)?) } else { store(path, record).await }
+        };
+        if let Err(error) = stored.await {
             complain(format_args!("{error}"));
         }
         self.enter(dir, Phase::Ended(ended));
@@ -158,13 +180,14 @@ impl Server {
         }
         let Some(mut phases) = self.containers.lock().get(dir).map(watch::Sender::subscribe) else { return Ok(()) };
         loop {
-            let status = match &*phases.borrow_and_update() {
-                Phase::Starting => None,
-                Phase::Running(held) => Some(Status::Running(held.started.clone())),
-                Phase::Ended(ended) => Some(Status::Ended(ended.clone())),
-            };
-            if let Some(status) = status {
-                wire::send(client, &status, &[]).await?;
+            let phase = phases.borrow_and_update().clone();
+            match phase {
+                Phase::Starting => {}
+                Phase::Running(held) => {
+                    let terminal = wire::borrow_all(held.terminal.as_slice());
+                    wire::send(client, &Status::Running(held.started.clone()), &terminal).await?;
+                }
+                Phase::Ended(ended) => wire::send(client, &Status::Ended(ended), &[]).await?,
             }
             if phases.changed().await.is_err() {
                 return Ok(());
@@ -176,28 +199,33 @@ impl Server {
     fn recover(self: &Arc<Self>, dir: &Path, terminal: Option<OwnedFd>) -> io::Result<Option<Status>> {
         let is_damaged =
             |error: &io::Error| matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof);
-        let records = load(&dir.join(ENDED)).and_then(|ended| Ok((ended, load::<Started>(&dir.join(STARTED))?)));
-        let started = match records {
-            Ok((Some(ended), _)) => return Ok(Some(Status::Ended(ended))),
-            Ok((None, None)) => return Ok(Some(Status::Absent)),
-            Ok((None, Some(started))) => {
+        let read = || -> io::Result<(_, Option<Started>, Option<Launched>)> {
+            Ok((load(&dir.join(ENDED))?, load(&dir.join(STARTED))?, load(&dir.join(LAUNCHED))?))
+        };
+        let (started, launched) = match read() {
+            Ok((Some(ended), ..)) => return Ok(Some(Status::Ended(ended))),
+            Ok((None, None, None)) => return Ok(Some(Status::Absent)),
+            Ok((None, None, launched)) => (None, launched),
+            Ok((None, Some(started), _)) => {
                 let time = started.time;
                 if let Some(held) = adopt(dir, started, terminal, &self.children)? {
                     self.hold(dir.into(), held);
                     return Ok(None);
                 }
-                Some(time)
+                (Some(time), None)
             }
-            Err(error) if is_damaged(&error) => None,
+            Err(error) if is_damaged(&error) => (None, None),
             Err(error) => return Err(error),
         };
         let (server, dir) = (self.clone(), dir.to_owned());
         self.enter(&dir, Phase::Starting);
-        self.tasks.spawn(async move { server.end(&dir, ended(started, Outcome::Lost)).await });
+        self.tasks.spawn(async move {
+            let found = async { adopt(&dir, launched?.find(&dir).await.ok()??, None, &server.children).ok()? };
+            match found.await {
+                Some(held) => server.hold(dir, held),
+                None => server.end(&dir, Ended::now(started, Outcome::Lost), false).await,
+            }
+        });
         Ok(None)
     }
-}
-
-fn ended(started: Option<Timestamp>, outcome: Outcome) -> Ended {
-    Ended { started, time: Timestamp::now(), outcome }
 }

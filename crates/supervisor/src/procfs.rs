@@ -4,25 +4,31 @@ use std::{fs, io};
 
 use rustix::process::WaitStatus;
 
+use crate::Started;
+
 /// The fields of `/proc/<pid>/stat` that are of use here.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Process {
-    pub(crate) pid: i32,
-    pub(crate) parent: i32,
+pub struct Process {
+    /// Its id.
+    pub pid: i32,
+    /// Its parent's id.
+    pub parent: i32,
     /// Processor time, with that of the children that it has waited for.
-    pub(crate) ticks: u64,
+    pub ticks: u64,
     /// When it began, in ticks since boot. This tells it from a later process with the same id.
-    pub(crate) born: u64,
-    pub(crate) resident_pages: u64,
+    pub born: u64,
+    /// Its resident memory.
+    pub resident_pages: u64,
 }
 
 impl Process {
-    pub(crate) fn read(pid: i32) -> Option<Self> {
+    /// The process with this id, if there is one.
+    pub fn read(pid: i32) -> Option<Self> {
         Self::parse(pid, &String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?))
     }
 
     /// Every process that can be seen.
-    pub(crate) fn all() -> io::Result<Vec<Self>> {
+    pub fn all() -> io::Result<Vec<Self>> {
         Ok(fs::read_dir("/proc")?
             .filter_map(|entry| Self::read(entry.ok()?.file_name().to_str()?.parse().ok()?))
             .collect())
@@ -42,12 +48,18 @@ impl Process {
     }
 }
 
-pub(crate) fn boot_id() -> io::Result<String> {
+/// What tells this boot of the machine from others.
+pub fn boot_id() -> io::Result<String> {
     Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
 }
 
+/// Whether the process of a record is still there.
+pub(crate) fn is_alive(started: &Started) -> io::Result<bool> {
+    Ok(started.boot_id == boot_id()? && Process::read(started.pid).is_some_and(|process| process.born == started.born))
+}
+
 /// An exit code as a shell gives it.
-pub(crate) fn exit_code(status: WaitStatus) -> i32 {
+pub fn exit_code(status: WaitStatus) -> i32 {
     status.exit_status().unwrap_or_else(|| 128 + status.terminating_signal().unwrap_or_default())
 }
 

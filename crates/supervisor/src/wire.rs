@@ -26,54 +26,55 @@ const LONGEST_MESSAGE: usize = 32 << 20;
 const MOST_DESCRIPTORS: usize = 3;
 const HEADER: usize = size_of::<u32>();
 
-pub(crate) async fn send(socket: &UnixStream, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+/// Sends one message.
+pub async fn send(socket: &UnixStream, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut outgoing = Outgoing::new(message, fds)?;
     socket.async_io(Interest::WRITABLE, || outgoing.finish(socket.as_fd())).await
 }
 
-pub(crate) async fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
+/// Receives one message.
+pub async fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut incoming = Incoming::default();
     socket.async_io(Interest::READABLE, || incoming.finish(socket.as_fd())).await?;
     incoming.decode()
 }
 
-pub(crate) fn send_blocking(
-    socket: BorrowedFd<'_>,
-    message: &impl Serialize,
-    fds: &[BorrowedFd<'_>],
-) -> io::Result<()> {
+/// As [`send`], on a socket that blocks.
+pub fn send_blocking(socket: BorrowedFd<'_>, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     Outgoing::new(message, fds)?.finish(socket)
 }
 
-pub(crate) fn receive_blocking<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> io::Result<(T, Vec<OwnedFd>)> {
+/// As [`receive`], on a socket that blocks.
+pub fn receive_blocking<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut incoming = Incoming::default();
     incoming.finish(socket)?;
     incoming.decode()
 }
 
 /// Resolves when a peer that has no more to say hangs up.
-pub(crate) async fn closed(socket: &UnixStream) {
+pub async fn closed(socket: &UnixStream) {
     while receive::<()>(socket).await.is_ok() {}
 }
 
-pub(crate) fn borrow_all(fds: &[OwnedFd]) -> Vec<BorrowedFd<'_>> {
+/// Descriptors as a message takes them.
+pub fn borrow_all(fds: &[OwnedFd]) -> Vec<BorrowedFd<'_>> {
     fds.iter().map(AsFd::as_fd).collect()
 }
 
 /// The descriptors of a message that must bring exactly `N`.
-pub(crate) fn exactly<const N: usize>(fds: Vec<OwnedFd>) -> io::Result<[OwnedFd; N]> {
+pub fn exactly<const N: usize>(fds: Vec<OwnedFd>) -> io::Result<[OwnedFd; N]> {
     fds.try_into().map_err(|fds: Vec<_>| io::Error::other(format!("got {} descriptors instead of {N}", fds.len())))
 }
 
 /// A connection to a helper, and the end that is to be the helper's input.
-pub(crate) fn pair() -> io::Result<(UnixStream, OwnedFd)> {
+pub fn pair() -> io::Result<(UnixStream, OwnedFd)> {
     let (ours, theirs) = BlockingStream::pair()?;
     ours.set_nonblocking(true)?;
     Ok((UnixStream::from_std(ours)?, theirs.into()))
 }
 
 /// Listens on `name` in `dir`, in the place of any socket that a dead process left.
-pub(crate) fn listen(dir: &Path, name: &str) -> io::Result<UnixListener> {
+pub fn listen(dir: &Path, name: &str) -> io::Result<UnixListener> {
     let (_dir, address) = short_address(dir, name)?;
     if_present(std::fs::remove_file(&address))?;
     let listener = UnixListener::bind(address)?;
@@ -81,19 +82,28 @@ pub(crate) fn listen(dir: &Path, name: &str) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-pub(crate) async fn connect(dir: &Path, name: &str) -> io::Result<UnixStream> {
+/// Connects to `name` in `dir`.
+pub async fn connect(dir: &Path, name: &str) -> io::Result<UnixStream> {
     let (_dir, address) = short_address(dir, name)?;
     UnixStream::connect(address).await
 }
 
 /// The next client. A shortage of descriptors is waited out.
-pub(crate) async fn accept(listener: &tokio::net::UnixListener) -> UnixStream {
+pub async fn accept(listener: &tokio::net::UnixListener) -> UnixStream {
     loop {
         match listener.accept().await {
             Ok((client, _)) => return client,
             Err(_) => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
         }
     }
+}
+
+/// The descriptor that an OCI runtime has left at its console socket, in a message that is none of ours.
+pub(crate) fn take_descriptor(listener: &UnixListener) -> io::Result<OwnedFd> {
+    let (sender, mut incoming) = (listener.accept()?.0, Incoming::default());
+    sender.set_nonblocking(true)?;
+    incoming.fill(sender.as_fd(), 1)?;
+    exactly(incoming.fds).map(|[descriptor]| descriptor)
 }
 
 /// A socket's path may have only 107 bytes, and the state directory's may be longer.

@@ -1,22 +1,21 @@
 //! Exec and attach: bytes between a client and a process in a container.
 
-use std::{io, os::fd::OwnedFd, time::Duration};
+use std::{io, os::fd::OwnedFd, path::Path, time::Duration};
 
-use ferrolet_backend::{Error, Result, RunOutcome, Stdio, TerminalSize};
+use ferrolet_backend::{Error, Result, RunOutcome, Stdio, TerminalSize, async_trait};
+use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::UnixStream,
     sync::mpsc,
     time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    container::{Exec, Execution},
+    Input, Supervisor,
     pipe::{Output, Pipe, resize},
-    run::Run,
-    runs::unreachable,
-    supervisor::{Input, Supervisor},
-    wire,
+    unreachable, wire,
 };
 
 /// A client sends its size right after it has connected, and a shell reads it right after it has started.
@@ -27,14 +26,55 @@ const MOST_CAPTURED: usize = 1 << 20;
 type Reader = Box<dyn AsyncRead + Send + Unpin>;
 type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 
-pub(crate) async fn exec(run: &Run, command: &[String], mut stdio: Stdio) -> Result<i32> {
+/// A command to run in a container.
+#[derive(Serialize, Deserialize)]
+pub struct Exec {
+    /// Its words.
+    pub command: Vec<String>,
+    /// The width and height of its terminal, if it is to have one.
+    pub terminal: Option<(u16, u16)>,
+}
+
+/// A container in which commands can run.
+#[async_trait]
+pub trait Executor: Sync {
+    /// Starts one.
+    async fn start(&self, exec: Exec) -> io::Result<Execution>;
+}
+
+/// A command that runs in a container until it exits or this is dropped.
+pub struct Execution {
+    connection: UnixStream,
+    ends: Vec<OwnedFd>,
+    code_at_hang_up: Option<i32>,
+}
+
+impl Execution {
+    /// Reads the answer of whoever was asked to start a command. If that process never goes without killing the
+    /// command, `code_at_hang_up` is the command's code then.
+    pub async fn answered(connection: UnixStream, code_at_hang_up: Option<i32>) -> io::Result<Self> {
+        let (answer, ends) = wire::receive::<Result<(), String>>(&connection).await?;
+        answer.map(|()| Self { connection, ends, code_at_hang_up }).map_err(io::Error::other)
+    }
+
+    async fn wait(&self, exited: &CancellationToken) -> io::Result<i32> {
+        let _on_exit = exited.drop_guard_ref();
+        match wire::receive(&self.connection).await {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => self.code_at_hang_up.ok_or(error),
+            answer => Ok(answer?.0),
+        }
+    }
+}
+
+/// Runs a command for a client, and gives its exit code.
+pub async fn exec(container: &dyn Executor, command: &[String], mut stdio: Stdio) -> Result<i32> {
     let mut terminal = None;
     if let Some(sizes) = &mut stdio.terminal {
         let first = timeout(FIRST_SIZE_TIME, sizes.recv()).await.ok().flatten();
         terminal = Some(first.map_or((0, 0), |size| (size.width, size.height)));
     }
-    let (execution, ends) = Execution::start(&run.dir, Exec { command: command.into(), terminal }).await?;
-    let mut ends = ends.into_iter();
+    let mut execution = container.start(Exec { command: command.into(), terminal }).await?;
+    let mut ends = std::mem::take(&mut execution.ends).into_iter();
     let (input, exited) = (ends.next(), CancellationToken::new());
     let resizing = follow_sizes(
         input.as_ref().map(OwnedFd::try_clone).filter(|_| terminal.is_some()).transpose()?,
@@ -47,7 +87,7 @@ pub(crate) async fn exec(run: &Run, command: &[String], mut stdio: Stdio) -> Res
     let running = async {
         let (output, errors) =
             (deliver(ends.next(), stdio.stdout, &exited), deliver(ends.next(), stdio.stderr, &exited));
-        Ok(tokio::try_join!(wait(&execution, &exited), output, errors)?.0)
+        Ok(tokio::try_join!(execution.wait(&exited), output, errors)?.0)
     };
     tokio::select! {
         code = running => code,
@@ -57,13 +97,14 @@ pub(crate) async fn exec(run: &Run, command: &[String], mut stdio: Stdio) -> Res
 }
 
 /// Runs a command with no input, and keeps its output.
-pub(crate) async fn capture(run: &Run, command: &[String], limit: Option<Duration>) -> Result<RunOutcome> {
+pub async fn capture(container: &dyn Executor, command: &[String], limit: Option<Duration>) -> Result<RunOutcome> {
     let capture = async {
-        let (execution, ends) = Execution::start(&run.dir, Exec { command: command.into(), terminal: None }).await?;
-        let ([input, output, errors], exited) = (wire::exactly(ends)?, CancellationToken::new());
+        let mut execution = container.start(Exec { command: command.into(), terminal: None }).await?;
+        let ([input, output, errors], exited) =
+            (wire::exactly(std::mem::take(&mut execution.ends))?, CancellationToken::new());
         drop(input);
         let (code, output, errors) =
-            tokio::try_join!(wait(&execution, &exited), collect(output, &exited), collect(errors, &exited))?;
+            tokio::try_join!(execution.wait(&exited), collect(output, &exited), collect(errors, &exited))?;
         Ok(RunOutcome::Exited { code, output: [output, errors].concat() })
     };
     match limit {
@@ -72,19 +113,20 @@ pub(crate) async fn capture(run: &Run, command: &[String], limit: Option<Duratio
     }
 }
 
-pub(crate) async fn attach(supervisor: &Supervisor, run: &Run, stdio: Stdio) -> Result<()> {
-    let types = stdio.stdin.is_some() && run.record.stdin;
-    let (typing, ends) = supervisor.attach(&run.dir, types).await.map_err(unreachable)?;
+/// Joins a client to the container in `dir`, which has this `kind` of input.
+pub async fn attach(supervisor: &Supervisor, dir: &Path, kind: Input, has_terminal: bool, stdio: Stdio) -> Result<()> {
+    let types = stdio.stdin.is_some() && kind != Input::Empty;
+    let (typing, ends) = supervisor.attach(dir, types).await.map_err(unreachable)?;
     let mut ends = ends.into_iter();
     let (Some(output), errors, input) = (ends.next(), ends.next(), ends.next()) else {
-        return Err(Error::failed(format!("container {} is not running", run.record.container)));
+        return Err(Error::failed("the container is not running"));
     };
-    let terminal = input.as_ref().filter(|_| run.record.terminal).map(OwnedFd::try_clone).transpose()?;
+    let terminal = input.as_ref().filter(|_| has_terminal).map(OwnedFd::try_clone).transpose()?;
     let feeding = async {
         if types {
             feed(stdio.stdin, input).await;
             drop(typing);
-            if run.record.input() != Input::Once {
+            if kind != Input::Once {
                 // The client has detached, and the container goes on.
                 return Ok(());
             }
@@ -100,11 +142,6 @@ pub(crate) async fn attach(supervisor: &Supervisor, run: &Run, stdio: Stdio) -> 
         detached = feeding => detached,
         never = follow_sizes(terminal, stdio.terminal) => never,
     }
-}
-
-async fn wait(execution: &Execution, exited: &CancellationToken) -> io::Result<i32> {
-    let _on_exit = exited.drop_guard_ref();
-    execution.exit_code().await
 }
 
 /// Copies until either side ends, which is no error: a process need not read its input.
