@@ -1,0 +1,120 @@
+//! Making, stopping and removing sandboxes.
+
+use std::{sync::Arc, time::Duration};
+
+use ferrolet_backend::{Error, Result, Timestamp};
+use ferrolet_cri::api::RunPodSandboxRequest;
+use ferrolet_storage::{blocking, remove_tree};
+use ferrolet_supervisor::{records::publish, unreachable};
+use futures_util::future::join_all;
+use prost::Message;
+
+use super::{Record, Sandbox};
+use crate::{
+    Core,
+    container::{Container, nanoseconds},
+    layout::Kind,
+};
+
+impl Core {
+    pub(crate) fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>> {
+        self.sandboxes.lock().get(id).cloned().ok_or_else(|| Error::NotFound(format!("sandbox {id} does not exist")))
+    }
+
+    pub(crate) fn add_sandbox(&self, sandbox: impl Into<Arc<Sandbox>>) -> Arc<Sandbox> {
+        let sandbox = sandbox.into();
+        self.sandboxes.lock().insert(sandbox.home.id.clone(), sandbox.clone());
+        sandbox
+    }
+
+    pub(crate) async fn run_sandbox(self: &Arc<Self>, request: RunPodSandboxRequest) -> Result<()> {
+        let record = Record {
+            program: self.handlers.program(&request.runtime_handler)?.to_string_lossy().into_owned(),
+            config: request.config.unwrap_or_default(),
+            created_at: nanoseconds(Timestamp::now()),
+            boot_id: self.boot_id.clone(),
+        };
+        let sandbox = Arc::new(Sandbox::new(self.layout.new_home(Kind::Sandbox), record));
+        let (supervisor, built) = tokio::join!(self.supervisor.retain(), Box::pin(self.build(&sandbox)));
+        let built = built.and(supervisor.map_err(unreachable));
+        // What cannot be undone now is listed as not ready, and the node goes on stopping it.
+        if built.is_ok() || self.remove_sandbox(&sandbox).await.is_err() {
+            self.add_sandbox(sandbox);
+        }
+        built
+    }
+
+    async fn build(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<()> {
+        let own = sandbox.clone();
+        blocking(move || {
+            own.home.make(own.root_ids().map(|(_, group)| group))?;
+            own.home.store(&own.record.encode_to_vec())?;
+            own.namespaces().create(&own.record.config).map_err(Error::failed)
+        })
+        .await?;
+
+        let connect = async {
+            let Some(namespace) = sandbox.namespaces().net else { return Ok(Vec::new()) };
+            let added =
+                self.network.add(&sandbox.home.id, &namespace, &sandbox.record.config, &sandbox.network_record()).await;
+            added.map_err(|error| Error::failed(format!("failed to set up the pod's network: {error}")))
+        };
+        let own = sandbox.clone();
+        let furnish = blocking(move || own.files().create(&own.record.config).map_err(Error::failed));
+        let pause =
+            async { if sandbox.shares_processes() { Box::pin(self.start_pause(sandbox)).await } else { Ok(()) } };
+        let (addresses, furnished, paused) = tokio::join!(connect, furnish, pause);
+        let addresses = furnished.and(paused).and(addresses)?;
+
+        publish(&sandbox.ready_file(), &serde_json::to_vec(&addresses).map_err(Error::failed)?)?;
+        sandbox.ready.send_replace(Some(addresses));
+        if sandbox.shares_processes() { self.follow_pause(sandbox).await } else { Ok(()) }
+    }
+
+    pub(crate) async fn stop_sandbox(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
+        let mut stopped = sandbox.stopped.write().await;
+        if *stopped {
+            return Ok(());
+        }
+        remove_tree(&sandbox.ready_file())?;
+        sandbox.ready.send_replace(None);
+        let members = self.members(sandbox);
+        all(members.iter().map(|member| self.stop_container(member, Duration::ZERO))).await?;
+        self.stop_pause(sandbox).await?;
+
+        let disconnect = async {
+            let outcome = self.network.del(&sandbox.network_record()).await;
+            outcome.map_err(|error| Error::failed(format!("failed to take down the pod's network: {error}")))
+        };
+        let (disconnected, cleared) = tokio::join!(disconnect, all(members.iter().map(|it| self.clear_bundle(it))));
+        disconnected.and(cleared)?;
+        let own = sandbox.clone();
+        blocking(move || -> Result<_> {
+            own.files().remove().map_err(Error::failed)?;
+            own.namespaces().remove().map_err(Error::failed)?;
+            Ok(remove_tree(&own.home.run)?)
+        })
+        .await?;
+        *stopped = true;
+        Ok(())
+    }
+
+    pub(crate) async fn remove_sandbox(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
+        Box::pin(self.stop_sandbox(sandbox)).await?;
+        all(self.members(sandbox).iter().map(|member| self.remove_container(member))).await?;
+        let own = sandbox.clone();
+        blocking(move || own.home.erase()).await?;
+        self.sandboxes.lock().remove(&sandbox.home.id);
+        Ok(())
+    }
+
+    fn members(&self, sandbox: &Sandbox) -> Vec<Arc<Container>> {
+        self.containers.lock().values().filter(|it| it.record.lock().sandbox == sandbox.home.id).cloned().collect()
+    }
+}
+
+/// Runs every step to its end, and gives the first failure.
+fn all(steps: impl Iterator<Item = impl Future<Output = Result<()>>>) -> impl Future<Output = Result<()>> {
+    let steps = join_all(steps);
+    async { steps.await.into_iter().collect() }
+}
