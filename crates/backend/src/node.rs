@@ -173,6 +173,8 @@ pub enum Feature {
     HostPathVolumes,
     /// `nfs` volumes, and claims on local, host path and NFS persistent volumes.
     PersistentVolumes,
+    /// `csi` volumes, the in-tree cloud volumes that stand for them, and `volumeDevices`.
+    CsiVolumes,
     /// Devices that a pod claims through dynamic resource allocation.
     ResourceClaims,
     /// Changes to the resources of a running container.

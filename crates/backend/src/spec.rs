@@ -43,6 +43,8 @@ pub struct ContainerSpec {
     pub process: Process,
     /// The volumes to show.
     pub mounts: Vec<Mount>,
+    /// The block volumes to show.
+    pub block_devices: Vec<BlockDevice>,
 }
 
 /// A container's command line and environment, with references looked up and `$(NAME)` expanded.
@@ -88,6 +90,17 @@ pub struct Mount {
     pub relabel: bool,
     /// The mount as the container declares it.
     pub declared: VolumeMount,
+}
+
+/// A block volume that a container sees.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct BlockDevice {
+    /// A link to the device, on the node.
+    pub host_path: PathBuf,
+    /// Where it appears in the container.
+    pub container_path: String,
+    /// Whether its volume forbids writes.
+    pub read_only: bool,
 }
 
 /// An image that the runtime holds.

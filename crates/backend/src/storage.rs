@@ -1,13 +1,14 @@
 //! Where a runtime keeps its pods' volumes. The node works out what they hold; storage puts that in place.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
 use crate::{
-    Mount, PodUid, Result,
+    BlockDevice, Error, Mount, OrEmpty, PodUid, Result,
     api::{Container, PersistentVolume, Pod, Volume},
     async_trait,
+    stats::FsStats,
 };
 
 /// One file of a ConfigMap, Secret, downward API or projected volume.
@@ -37,7 +38,7 @@ pub enum VolumeContent {
     Declared,
     /// All of its files.
     Files(Vec<VolumeFile>),
-    /// The persistent volume that its claim is bound to.
+    /// The persistent volume that its claim is bound to, or the CSI volume that stands for an in-tree cloud disk.
     Claimed(Arc<PersistentVolume>),
 }
 
@@ -51,6 +52,24 @@ pub trait PodStorage: Send + Sync + 'static {
     /// Prepares a container's mounts, in its order, once their volumes are set up. `sub_paths` is
     /// [`Process::sub_paths`](crate::Process::sub_paths).
     async fn mounts(&self, pod: &Arc<Pod>, container: &Container, sub_paths: &[String]) -> Result<Vec<Mount>>;
+
+    /// A container's `volumeDevices`, once their volumes are set up.
+    fn devices(&self, _pod: &Pod, container: &Container) -> Result<Vec<BlockDevice>> {
+        match container.volume_devices.or_empty() {
+            [] => Ok(Vec::new()),
+            _ => Err(Error::waiting("CreateContainerConfigError", "this node has no block volumes")),
+        }
+    }
+
+    /// How soon a volume that is set up should be set up again, for changes that no watch can see.
+    fn refresh_period(&self, _pod: &PodUid, _volume: &str) -> Option<Duration> {
+        None
+    }
+
+    /// A volume's usage, if it has a driver that tells.
+    async fn usage(&self, _pod: &PodUid, _volume: &str) -> Result<Option<FsStats>> {
+        Ok(None)
+    }
 
     /// Removes the volumes of a pod that has stopped, knowing only what is on the disk.
     async fn tear_down(&self, pod: &PodUid) -> Result<()>;

@@ -9,6 +9,7 @@
 mod backend;
 mod handle;
 mod lease;
+mod object;
 mod rules;
 mod settings;
 mod state;
@@ -23,6 +24,7 @@ use ferrolet_backend::NodeBackend;
 use self::state::State;
 pub use self::{
     handle::{NodeHandle, TaintError},
+    object::NodeObject,
     rules::resources::allocatable,
     settings::{HeartbeatSettings, Reservation},
     view::NodeView,

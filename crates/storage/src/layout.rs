@@ -80,6 +80,16 @@ impl PodDir {
         Ok(VolumeDir { path, marker_dir: self.markers().join(format!("{prefix}{name}")) })
     }
 
+    /// The directory that holds one directory for each plugin of block volumes.
+    pub fn devices(&self) -> PathBuf {
+        self.0.join("volumeDevices")
+    }
+
+    /// The link to a block volume's device.
+    pub fn device(&self, plugin: Plugin, name: &str) -> Result<PathBuf> {
+        Ok(self.devices().join(plugin.directory()).join(element(name)?))
+    }
+
     /// The directory of the markers that say which volumes are set up.
     pub fn markers(&self) -> PathBuf {
         self.0.join("plugins").join(Plugin::EmptyDir.directory())
@@ -97,7 +107,7 @@ impl PodDir {
 
     /// Removes the volumes, none of which may be mounted.
     pub fn remove_volumes(&self) -> Result<()> {
-        [self.markers(), self.sub_paths(), self.volumes()].iter().try_for_each(|path| remove_tree(path))
+        [self.markers(), self.sub_paths(), self.volumes(), self.devices()].iter().try_for_each(|path| remove_tree(path))
     }
 }
 
@@ -118,12 +128,22 @@ pub enum Plugin {
     Nfs,
     /// A `local` persistent volume.
     Local,
+    /// `csi`, in a pod or a persistent volume.
+    Csi,
 }
 
 impl Plugin {
     /// Every one.
-    pub const ALL: [Self; 7] =
-        [Self::EmptyDir, Self::ConfigMap, Self::Secret, Self::DownwardApi, Self::Projected, Self::Nfs, Self::Local];
+    pub const ALL: [Self; 8] = [
+        Self::EmptyDir,
+        Self::ConfigMap,
+        Self::Secret,
+        Self::DownwardApi,
+        Self::Projected,
+        Self::Nfs,
+        Self::Local,
+        Self::Csi,
+    ];
 
     /// The plugin of a volume that the pod describes in full.
     pub fn of(volume: &Volume) -> Option<Self> {
@@ -134,6 +154,7 @@ impl Plugin {
             (volume.downward_api.is_some(), Self::DownwardApi),
             (volume.projected.is_some(), Self::Projected),
             (volume.nfs.is_some(), Self::Nfs),
+            (volume.csi.is_some(), Self::Csi),
         ];
         sources.into_iter().find_map(|(declared, plugin)| declared.then_some(plugin))
     }
@@ -148,6 +169,7 @@ impl Plugin {
             Self::Projected => "kubernetes.io~projected",
             Self::Nfs => "kubernetes.io~nfs",
             Self::Local => "kubernetes.io~local-volume",
+            Self::Csi => "kubernetes.io~csi",
         }
     }
 

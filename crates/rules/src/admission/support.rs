@@ -52,6 +52,7 @@ fn needs(pod: &Pod) -> Vec<Need> {
         }
         needs.extend(container_needs(&path, role, &container));
         mounted.extend(container.volume_mounts.or_empty().iter().map(|mount| mount.name.clone()));
+        mounted.extend(container.volume_devices.or_empty().iter().map(|device| device.name.clone()));
     }
     for volume in pod.volumes().iter().filter(|volume| mounted.contains(&volume.name) && !is_token_volume(volume)) {
         needs.extend(volume_needs(volume));
@@ -105,7 +106,7 @@ fn container_needs(path: &str, role: Role, container: &Container) -> Vec<Need> {
                 added.is_some_and(|added| !added.is_empty()),
                 Some(Feature::HostAccess),
             ),
-            ("volumeDevices", !container.volume_devices.or_empty().is_empty(), None),
+            ("volumeDevices", !container.volume_devices.or_empty().is_empty(), Some(Feature::CsiVolumes)),
             ("restartPolicy", role != Role::Sidecar && container.restart_policy.is_some(), None),
             ("restartPolicyRules", !container.restart_policy_rules.or_empty().is_empty(), None),
             ("env.valueFrom.fileKeyRef", from_file, None),
@@ -134,6 +135,14 @@ fn volume_needs(volume: &Volume) -> Vec<Need> {
             ("nfs", volume.nfs.is_some(), Some(Feature::PersistentVolumes)),
             ("persistentVolumeClaim", volume.persistent_volume_claim.is_some(), Some(Feature::PersistentVolumes)),
             ("ephemeral", volume.ephemeral.is_some(), Some(Feature::PersistentVolumes)),
+            ("csi", volume.csi.is_some(), Some(Feature::CsiVolumes)),
+            ("awsElasticBlockStore", volume.aws_elastic_block_store.is_some(), Some(Feature::CsiVolumes)),
+            ("azureDisk", volume.azure_disk.is_some(), Some(Feature::CsiVolumes)),
+            ("azureFile", volume.azure_file.is_some(), Some(Feature::CsiVolumes)),
+            ("cinder", volume.cinder.is_some(), Some(Feature::CsiVolumes)),
+            ("gcePersistentDisk", volume.gce_persistent_disk.is_some(), Some(Feature::CsiVolumes)),
+            ("portworxVolume", volume.portworx_volume.is_some(), Some(Feature::CsiVolumes)),
+            ("vsphereVolume", volume.vsphere_volume.is_some(), Some(Feature::CsiVolumes)),
         ],
     );
     if !needs.is_empty() {

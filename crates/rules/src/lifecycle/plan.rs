@@ -59,7 +59,9 @@ impl Lifecycle {
     fn used_volumes(&self) -> impl Iterator<Item = usize> {
         let has_files = self.capabilities.features.contains(&Feature::FileVolumes);
         let mounts = self.slots().flat_map(|slot| self.container(slot).volume_mounts.or_empty());
-        let mounted: std::collections::BTreeSet<&str> = mounts.map(|mount| mount.name.as_str()).collect();
+        let devices = self.slots().flat_map(|slot| self.container(slot).volume_devices.or_empty());
+        let mounted: std::collections::BTreeSet<&str> =
+            mounts.map(|mount| mount.name.as_str()).chain(devices.map(|device| device.name.as_str())).collect();
         let volumes = self.pod.volumes().iter().enumerate();
         volumes
             .filter(move |(_, volume)| {
