@@ -2,7 +2,10 @@
 //!
 //! The generic methods only encode and decode. The work is done once, on bytes.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use ferrolet_formats::prometheus::Page;
@@ -14,10 +17,10 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{
-    Body, Error, Lane, Transport,
+    Body, Error, Feeds, Lane, Transport,
     limit::Limiter,
     metrics::{Attempt, Requests},
-    path,
+    objects, path, services,
 };
 
 /// Short enough that a lease can be renewed on a new connection well inside the node's grace period.
@@ -60,6 +63,7 @@ enum Priority {
 pub struct Client {
     shared: Arc<Shared>,
     priority: Priority,
+    pub(crate) feeds: Option<Arc<dyn Feeds>>,
 }
 
 struct Shared {
@@ -67,16 +71,41 @@ struct Shared {
     limiter: Limiter,
     options: ClientOptions,
     requests: Mutex<Requests>,
+    caches: Mutex<Caches>,
+}
+
+/// What the users of one client follow together. Each holds the client, so the way back is weak.
+#[derive(Default)]
+pub(crate) struct Caches {
+    pub objects: Weak<objects::Shared>,
+    pub services: Weak<services::Shared>,
 }
 
 impl Client {
     /// A client over any transport.
     pub fn new(transport: Arc<dyn Transport>, options: ClientOptions) -> Self {
         let limiter = Limiter::new(options.qps, options.burst);
-        Self {
-            shared: Arc::new(Shared { transport, limiter, options, requests: Mutex::default() }),
-            priority: Priority::Normal,
-        }
+        let (requests, caches) = Default::default();
+        let shared = Arc::new(Shared { transport, limiter, options, requests, caches });
+        Self { shared, priority: Priority::Normal, feeds: None }
+    }
+
+    /// What carries this client's requests, to build another client on.
+    pub fn transport(&self) -> Arc<dyn Transport> {
+        Arc::clone(&self.shared.transport)
+    }
+
+    /// A clone that opens no watch for a Node or its pods, and listens to `feeds` instead.
+    pub fn fed_by(&self, feeds: Arc<dyn Feeds>) -> Self {
+        Self { feeds: Some(feeds), ..self.clone() }
+    }
+
+    /// The cache at `place`, which is made unless someone holds it now.
+    pub(crate) fn cache<T>(&self, place: fn(&mut Caches) -> &mut Weak<T>, make: fn(Self) -> T) -> Arc<T> {
+        let mut caches = self.shared.caches.lock();
+        let cache = place(&mut caches).upgrade().unwrap_or_else(|| Arc::new(make(self.clone())));
+        *place(&mut caches) = Arc::downgrade(&cache);
+        cache
     }
 
     /// A clone for the lease and the node's status, whose calls skip the rate limit and give up sooner.
@@ -111,6 +140,11 @@ impl Client {
     /// Applies a strategic merge patch to the object at `path`.
     pub async fn patch<T: DeserializeOwned>(&self, path: &str, patch: &Value) -> Result<T, Error> {
         decode(&self.call(Method::PATCH, path, encode(patch)?).await?)
+    }
+
+    /// As [`patch`](Self::patch), with a patch that is JSON already.
+    pub async fn patch_text<T: DeserializeOwned>(&self, path: &str, patch: String) -> Result<T, Error> {
+        decode(&self.call(Method::PATCH, path, patch.into()).await?)
     }
 
     /// Deletes the object at `path`, with a grace period in seconds. With a `uid`, any other object is a conflict.

@@ -6,7 +6,8 @@
 //! - [`Recorder`] counts, combines and sends events.
 //! - `fake`, behind the feature of that name, is an API server for tests.
 //!
-//! Any number of nodes can share one client, one [`Objects`] and one [`Services`].
+//! Any number of nodes can share one client. They then share its [`Objects`] and [`Services`], and with [`Feeds`] their
+//! watches of Nodes and pods too.
 
 mod backoff;
 mod client;
@@ -15,6 +16,7 @@ mod error;
 mod events;
 #[cfg(feature = "fake")]
 pub mod fake;
+mod feeds;
 mod limit;
 mod metrics;
 mod objects;
@@ -31,11 +33,12 @@ pub use self::{
     connect::{read_kubeconfig, transport_for},
     error::Error,
     events::{Recorder, RecorderOptions, Subject},
+    feeds::{Feeds, Json},
     limit::Limiter,
     objects::{Objects, Tracked},
     pods::{WatchedPod, decode_pod},
     services::{ServiceAddress, ServiceAddressPort, Services},
     token::Token,
     transport::{Body, Lane, Transport},
-    watch::{Change, Unreadable, Watch},
+    watch::{Change, Decode, Unreadable, Watch},
 };

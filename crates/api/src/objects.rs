@@ -16,7 +16,7 @@ const LINGER: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub struct Objects(Arc<Shared>);
 
-struct Shared {
+pub(crate) struct Shared {
     client: Client,
     config_maps: Table<ConfigMap>,
     secrets: Table<Secret>,
@@ -65,9 +65,10 @@ impl Kind for Secret {
 }
 
 impl Objects {
-    /// Watches nothing until asked.
+    /// The objects that the clones of `client` follow. Nothing is watched until it is asked for.
     pub fn new(client: Client) -> Self {
-        Self(Arc::new(Shared { client, config_maps: Table::default(), secrets: Table::default() }))
+        let make = |client| Shared { client, config_maps: Table::default(), secrets: Table::default() };
+        Self(client.cache(|caches| &mut caches.objects, make))
     }
 
     /// Starts to follow a ConfigMap, or joins those who already do.

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use serde_ignored::Path;
 
-use crate::{Client, Error, Watch, path, watch::RawObject};
+use crate::{Client, Error, Json, Watch, feeds, path, watch::RawObject};
 
 /// A pod, and what was lost in reading it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,11 +14,16 @@ pub struct WatchedPod {
     pub pod: Pod,
     /// Fields of its spec that this build does not know, such as `spec.containers[0].newThing`.
     pub unknown_fields: Vec<String>,
+    /// What it was decoded from, if it came from [`Feeds`](crate::Feeds), which keep that anyway.
+    pub json: Option<Json>,
 }
 
 impl Client {
     /// Watches the pods that are bound to a node.
     pub fn watch_pods(&self, node_name: &str) -> Watch<WatchedPod> {
+        if let Some(shared) = &self.feeds {
+            return feeds::decoded(shared.pods(node_name), decode_pod, |pod, json| pod.json = Some(json.clone()));
+        }
         self.watch_with(&path::core_collection("pods", None), &path::field_is("spec.nodeName", node_name), decode_pod)
     }
 
@@ -42,7 +47,7 @@ pub fn decode_pod(json: &[u8]) -> serde_json::Result<WatchedPod> {
     })?;
     reader.end()?;
     shrink(&mut pod);
-    Ok(WatchedPod { pod, unknown_fields })
+    Ok(WatchedPod { pod, unknown_fields, json: None })
 }
 
 fn write_path(text: &mut String, path: &Path) {

@@ -111,16 +111,16 @@ impl Directory {
 #[derive(Clone)]
 pub struct Services(Arc<Shared>);
 
-struct Shared {
+pub(crate) struct Shared {
     client: Client,
     /// None until the first list.
     directory: OnceLock<watch::Receiver<Option<Directory>>>,
 }
 
 impl Services {
-    /// Watches nothing until asked.
+    /// The Services that the clones of `client` follow. Nothing is watched until it is asked for.
     pub fn new(client: Client) -> Self {
-        Self(Arc::new(Shared { client, directory: OnceLock::new() }))
+        Self(client.cache(|caches| &mut caches.services, |client| Shared { client, directory: OnceLock::new() }))
     }
 
     /// Starts the watch now, so that the first pod does not wait for the list.

@@ -1,8 +1,9 @@
 //! The loops that talk to the backend. Each has its own timer and one call in flight, so none delays another.
 
-use std::{sync::Arc, time::Duration};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use ferrolet_backend::{Error, NodeBackend};
+use futures_util::FutureExt;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, warn};
 
@@ -91,5 +92,7 @@ pub(crate) async fn keep_pod_cidrs(state: &State, backend: &dyn NodeBackend) {
 
 async fn answer<T>(state: &State, call: impl Future<Output = Result<T, Error>>) -> Result<T, String> {
     let limit = state.settings.backend_timeout;
-    timeout(limit, call).await.map_err(|_| format!("no answer within {limit:?}"))?.map_err(|error| error.to_string())
+    let answer = timeout(limit, AssertUnwindSafe(call).catch_unwind()).await;
+    let answer = answer.map_err(|_| format!("no answer within {limit:?}"))?;
+    answer.map_err(|_| "the backend panicked")?.map_err(|error| error.to_string())
 }

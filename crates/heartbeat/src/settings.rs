@@ -12,6 +12,8 @@ pub struct HeartbeatSettings {
     pub name: String,
     /// Whether to create the Node when there is none, at start or after it is deleted.
     pub register: bool,
+    /// Whether a Node that turns out to exist when this one registers is used at once. If not, only the watch can bring it.
+    pub take_over: bool,
     /// Labels that the Node is created with. They win over the backend's.
     pub labels: BTreeMap<String, String>,
     /// Taints that the Node is created with, beside the backend's.
@@ -64,6 +66,7 @@ impl HeartbeatSettings {
         Self {
             name: name.into(),
             register: true,
+            take_over: true,
             labels: BTreeMap::new(),
             taints: Vec::new(),
             provider_id: None,

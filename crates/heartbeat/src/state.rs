@@ -81,8 +81,7 @@ impl State {
 
     /// Keeps the server's copy current, for ever.
     pub async fn follow_node(&self, client: &Client) {
-        let selector = path::field_is("metadata.name", &self.settings.name);
-        let mut changes = client.watch::<Node>(&path::core_collection("nodes", None), &selector);
+        let mut changes = client.watch_node(&self.settings.name);
         while let Some(change) = changes.next().await {
             match change {
                 // A list is believed whatever its version: after a restore of etcd, versions start again lower.

@@ -105,7 +105,9 @@ impl Reporter<'_> {
                 self.wrote(&Node::default(), created, facts, began, true);
                 Ok(())
             }
-            Err(error) if error.is_conflict() => self.state.read_node(self.client).await.map(drop),
+            Err(error) if error.is_conflict() && settings.take_over => {
+                self.state.read_node(self.client).await.map(drop)
+            }
             Err(error) => Err(error),
         }
     }

@@ -100,4 +100,6 @@ pub use ferrolet_server::{Server, ServerSettings, ServingCertificate};
 pub use ferrolet_storage as storage;
 pub use node::{Backend, Node};
 pub use settings::{NodeSettings, PullSettings, StaticSource};
+#[doc(hidden)]
+pub use virtual_node::identity::{parse_label, parse_taint};
 pub use virtual_node::{StartError, VirtualNode};

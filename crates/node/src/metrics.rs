@@ -303,7 +303,7 @@ fn write_process(page: &mut Page) {
 
 /// The text of `/metrics/probes`.
 pub(crate) fn probes_page(shared: &Shared) -> String {
-    let (mut page, cells) = (Page::default(), shared.pods.all());
+    let (mut page, cells) = (Page::default(), shared.pods.awake());
     let mut totals = page.family("prober_probe_total", Kind::Counter, "Probes that were run, by their result.");
     for cell in &cells {
         for probe in &cell.metrics.0.lock().probes {

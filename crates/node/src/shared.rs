@@ -87,9 +87,9 @@ impl Listener for Ear {
     }
 
     fn all_pods_changed(&self) {
-        for cell in self.0.upgrade().map(|shared| shared.pods.all()).unwrap_or_default() {
-            cell.recovered.notify_one();
-        }
+        let Some(shared) = self.0.upgrade() else { return };
+        shared.pods.wake_all();
+        shared.pods.awake().iter().for_each(|cell| cell.recovered.notify_one());
     }
 
     fn node_changed(&self) {

@@ -1,6 +1,6 @@
 //! A whole virtual node from a few flags.
 
-mod identity;
+pub(crate) mod identity;
 
 use std::{
     collections::BTreeMap,

@@ -52,6 +52,24 @@ impl Server {
         Ok(Self { settings, secure, healthz, read_only, tls, client_ca })
     }
 
+    /// Lets the authorities in `pem` vouch for clients, in place of [`ServerSettings::client_ca_file`]. Errors name `origin`.
+    pub fn trust(&mut self, origin: &str, pem: &str) -> Result<(), ServerError> {
+        self.client_ca = Some(tls::given_client_ca(origin, pem)?);
+        Ok(())
+    }
+
+    /// A server for one more node, on a free HTTPS port of the same address. The two share their certificates.
+    pub async fn another(&self) -> Result<Self, ServerError> {
+        Ok(Self {
+            secure: Listener::bind((self.settings.address.ip(), 0).into()).await?,
+            healthz: None,
+            read_only: None,
+            settings: self.settings.clone(),
+            tls: self.tls.clone(),
+            client_ca: self.client_ca.clone(),
+        })
+    }
+
     /// Finds what is wrong with the TLS settings and the files that they name. It takes no port and writes nothing.
     pub async fn check(mut settings: ServerSettings) -> Result<(), ServerError> {
         if let ServingCertificate::SelfSigned { directory, .. } = &mut settings.certificate {

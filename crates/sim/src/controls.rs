@@ -1,6 +1,6 @@
-//! What a test does to the machine behind the node's back, and what it reads there.
+//! What a test or a scenario does to the machine behind the node's back, and what it reads there.
 
-use ferrolet_backend::{ContainerId, Exit, Health, PodExt, PodFacts, VolumeContent};
+use ferrolet_backend::{ContainerId, Exit, Health, PodExt, PodFacts, VolumeContent, api::Pod};
 
 use crate::{Effect, Entry, SimRuntime, world::World};
 
@@ -44,6 +44,47 @@ impl SimRuntime {
         self.with(kill).is_some()
     }
 
+    /// Cuts the power and restores it. Every run is then found as containerd finds it, and no sandbox is ready.
+    pub fn reboot(&self) {
+        self.with(|world| {
+            let runs = world.pods.values().flat_map(|held| &held.runs).filter(|run| run.facts.is_running());
+            for id in runs.map(|run| run.facts.id.clone()).collect::<Vec<_>>() {
+                world.exit(&id, Exit { code: 255, reason: "Unknown".into(), ..Exit::default() });
+            }
+            world
+                .pods
+                .values_mut()
+                .flat_map(|held| &mut held.sandboxes)
+                .for_each(|sandbox| sandbox.facts.ready = false);
+            world.reboots += 1;
+        });
+    }
+
+    /// Asks anew for the scripts of a pod's running containers, and follows those that differ. An exit that is due
+    /// sooner than the new script says still comes. A script with a start error is not followed, and the pod is warned.
+    pub fn rescript(&self, pod: &Pod) {
+        for container in pod.declared_containers() {
+            let Some(id) = self.with(|world| world.latest_run(pod.uid(), &container.name)) else { continue };
+            let Ok(attempt) = self.with(|world| world.running(&id).map(|run| run.facts.attempt)) else { continue };
+            let script = (self.0.script)(pod, container, attempt);
+            if let Some(error) = script.start_error {
+                self.notifier().inspect(|notifier| notifier.warn(pod.uid(), "InvalidSimulation", error));
+                return;
+            }
+            self.with(|world| {
+                let now = world.now;
+                let Some(run) = world.running(&id).ok().filter(|run| run.script != script) else { return };
+                let age = now - run.started.unwrap_or(now);
+                run.script = script.clone();
+                world.set_usage(&id, script.usage);
+                if let Some(run_time) = script.run_time {
+                    world.end_after(&id, run_time.saturating_sub(age), script.exit_code, script.exit_reason);
+                }
+            });
+        }
+        self.0.grown.notify_waiters();
+    }
+
     /// Changes the answer to pings.
     pub fn set_health(&self, health: Health) {
         *self.0.health.lock() = health;
@@ -85,7 +126,7 @@ impl SimRuntime {
         self.with(|world| {
             let mut lines = Vec::new();
             for held in world.pods.values() {
-                let pod = held.pod.to_ref();
+                let pod = &held.pod;
                 lines.push(format!("{pod}: {}", if held.prepared { "not released" } else { "not forgotten" }));
                 lines.extend(held.sandboxes.iter().map(|sandbox| format!("{pod}: sandbox {}", sandbox.facts.attempt)));
                 lines.extend(held.runs.iter().map(|run| format!("{pod}: container {}", run.name())));

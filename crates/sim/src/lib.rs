@@ -12,6 +12,7 @@ mod node;
 mod runtime;
 mod script;
 mod storage;
+mod usage;
 mod world;
 
 use std::{sync::Arc, time::Duration};
@@ -28,6 +29,7 @@ pub use self::{
     fault::{Call, Fault, Op},
     journal::{Effect, Entry, RunName},
     script::{Script, Verdicts},
+    usage::Usage,
 };
 
 /// The simulated machine.
@@ -90,6 +92,8 @@ struct Shared {
     notifier: Mutex<Option<Notifier>>,
     /// Wakes the calls that wait for a run to end.
     changed: Notify,
+    /// Wakes those who wait for memory to run short.
+    grown: Notify,
     /// The task that waits for the next exit, and when that is due.
     timer: Mutex<Option<(Duration, AbortHandle)>>,
 }
@@ -111,6 +115,7 @@ impl SimRuntime {
             faults: Mutex::default(),
             notifier: Mutex::default(),
             changed: Notify::new(),
+            grown: Notify::new(),
             timer: Mutex::default(),
         }))
     }

@@ -1,8 +1,12 @@
 //! The simulated node's description and its containers' logs.
 
+use std::sync::Arc;
+
 use ferrolet_backend::{
     ByteStream, Capabilities, ContainerTarget, Health, LogOptions, NodeBackend, NodeDescription, Notifier, Result,
-    api::ContainerImage, async_trait, byte_stream,
+    api::{ContainerImage, Pod},
+    async_trait, byte_stream,
+    stats::{Detail, Summary},
 };
 use futures_util::{StreamExt, stream};
 
@@ -13,7 +17,10 @@ impl NodeBackend for SimRuntime {
     async fn describe(&self) -> Result<NodeDescription> {
         self.apply((Op::Describe, "", ""), |world| {
             let listed = |name: &String| ContainerImage { names: Some(vec![name.clone()]), size_bytes: None };
-            Ok(NodeDescription { images: world.images.keys().map(listed).collect(), ..self.0.settings.node.clone() })
+            let mut node =
+                NodeDescription { images: world.images.keys().map(listed).collect(), ..self.0.settings.node.clone() };
+            node.system.boot_id = format!("{:x}-{}", world.epoch.as_millisecond(), world.reboots);
+            Ok(node)
         })
         .await
     }
@@ -33,6 +40,10 @@ impl NodeBackend for SimRuntime {
     async fn set_pod_cidrs(&self, cidrs: &[String]) -> Result<()> {
         self.with(|world| cidrs.iter().find_map(|cidr| world.addresses.use_range(cidr)));
         Ok(())
+    }
+
+    async fn stats(&self, pods: &[Arc<Pod>], _: Detail) -> Result<Summary> {
+        Ok(self.summary(pods))
     }
 
     async fn logs(&self, target: &ContainerTarget, options: &LogOptions) -> Result<ByteStream> {

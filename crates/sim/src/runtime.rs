@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use ferrolet_backend::{
-    ContainerId, ContainerRuntime, ContainerSpec, Error, HeldPod, Image, OrEmpty, PodExt, PodFacts, PodRef, PodStorage,
+    ContainerId, ContainerRuntime, ContainerSpec, Error, HeldPod, Image, PodExt, PodFacts, PodRef, PodStorage,
     ProbeKind, RegistryCredentials, Result, RunOutcome, SandboxId, SandboxSpec,
     api::{Container, Pod, Probe},
     async_trait,
@@ -65,17 +65,10 @@ impl ContainerRuntime for SimRuntime {
 
     async fn pods(&self) -> Result<Vec<HeldPod>> {
         let describe = |held: &SimPod| HeldPod {
-            pod: held.pod.to_ref(),
+            pod: held.pod.clone(),
             running: held.sandboxes.iter().any(|sandbox| sandbox.facts.ready)
                 || held.runs.iter().any(|run| run.facts.is_running()),
-            annotations: held
-                .pod
-                .metadata
-                .annotations
-                .as_ref()
-                .filter(|_| held.pod.is_static())
-                .cloned()
-                .unwrap_or_default(),
+            annotations: held.annotations.clone(),
         };
         self.apply((Op::Pods, "", ""), |world| Ok(world.pods.values().map(describe).collect())).await
     }
@@ -209,7 +202,7 @@ impl SimRuntime {
     async fn finish_start(&self, id: &ContainerId) -> Result<()> {
         let start = async {
             take(self.with(|world| world.run(id).map(|run| run.script.start_time))?).await;
-            self.with(|world| world.start(id))
+            self.with(|world| world.start(id)).inspect(|()| self.0.grown.notify_waiters())
         };
         self.serve((Op::StartContainer, owner(id), &self.name_of(id)), start).await
     }
@@ -227,16 +220,7 @@ impl World {
 
     /// The first probe of the container that runs this command.
     fn probe_running(&mut self, id: &ContainerId, command: &[String]) -> Option<ProbeKind> {
-        let name = self.run(id).ok()?.facts.name.clone();
-        let container = self.pods.get(owner(id))?.pod.declared_containers().find(|container| container.name == name)?;
-        let probes = [
-            (ProbeKind::Startup, &container.startup_probe),
-            (ProbeKind::Liveness, &container.liveness_probe),
-            (ProbeKind::Readiness, &container.readiness_probe),
-        ];
-        probes
-            .into_iter()
-            .find_map(|(kind, probe)| (probe.as_ref()?.exec.as_ref()?.command.or_empty() == command).then_some(kind))
+        self.run(id).ok()?.probe_commands.iter().find(|(_, own)| own == command).map(|(kind, _)| *kind)
     }
 }
 

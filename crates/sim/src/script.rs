@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use ferrolet_backend::ProbeKind;
 
+use crate::Usage;
+
 /// The causes in one run of a container; what follows from them is the node's business. By default it starts at once,
 /// passes every probe, and runs until it is asked to stop.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -38,6 +40,8 @@ pub struct Script {
     pub liveness: Verdicts,
     /// The answers to its readiness probe.
     pub readiness: Verdicts,
+    /// What it uses while it runs.
+    pub usage: Usage,
 }
 
 impl Script {

@@ -2,16 +2,15 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
     time::Duration,
 };
 
 use ferrolet_backend::{
-    ContainerFacts, ContainerId, ContainerSpec, ContainerState, Error, Exit, Image, PodExt, PodRef, PodUid, Result,
-    SandboxFacts, SandboxId, SandboxSpec, Timestamp, api::Pod,
+    ContainerFacts, ContainerId, ContainerSpec, ContainerState, Error, Exit, Image, PodExt, PodRef, PodUid, ProbeKind,
+    Result, SandboxFacts, SandboxId, SandboxSpec, Timestamp, api::Pod,
 };
 
-use crate::{Effect, Entry, RunName, Script, addresses::Addresses, storage::Stored};
+use crate::{Effect, Entry, RunName, Script, Usage, addresses::Addresses, storage::Stored, usage::Meter};
 
 pub(crate) const KILLED: i32 = 137;
 
@@ -30,6 +29,8 @@ pub(crate) struct World {
     /// The pods that the node has yet to be told about.
     pub changed: Vec<PodUid>,
     pub history: Option<History>,
+    pub meter: Meter,
+    pub reboots: u32,
     serial: u64,
 }
 
@@ -41,8 +42,9 @@ pub(crate) struct History {
 
 #[derive(Default)]
 pub(crate) struct SimPod {
-    /// As it was last handed in.
-    pub pod: Arc<Pod>,
+    pub pod: PodRef,
+    /// Those of a static pod, as it was last handed in.
+    pub annotations: BTreeMap<String, String>,
     pub prepared: bool,
     pub sandboxes: Vec<Sandbox>,
     pub runs: Vec<Run>,
@@ -59,6 +61,9 @@ pub(crate) struct Run {
     pub script: Script,
     pub started: Option<Duration>,
     pub signalled: bool,
+    pub meter: Meter,
+    /// What its exec probes run.
+    pub probe_commands: Box<[(ProbeKind, Vec<String>)]>,
     /// When it is due to exit, with what code and reason.
     ending: Option<(Duration, i32, String)>,
 }
@@ -76,7 +81,7 @@ pub(crate) fn owner(id: &str) -> &str {
 
 impl World {
     pub(crate) fn new(epoch: Timestamp, keep_history: bool) -> Self {
-        Self { epoch, history: keep_history.then(History::default), ..Self::default() }
+        Self { epoch, history: keep_history.then(History::default), meter: Meter::idle(), ..Self::default() }
     }
 
     /// Lets time pass, and with it each exit at its own moment.
@@ -94,7 +99,7 @@ impl World {
 
     pub(crate) fn note(&mut self, uid: &str, effect: Effect) {
         let Some(history) = &mut self.history else { return };
-        let pod = self.pods.get(uid).map(|held| held.pod.to_ref());
+        let pod = self.pods.get(uid).map(|held| held.pod.clone());
         let pod = pod.or_else(|| Some(self.stored.get(uid)?.pod.clone()));
         let pod = pod.unwrap_or_else(|| PodRef { uid: uid.into(), ..PodRef::default() });
         history.journal.push(Entry { at: self.now, pod, effect });
@@ -106,9 +111,10 @@ impl World {
         Error::failed(what)
     }
 
-    pub(crate) fn hold(&mut self, pod: &Arc<Pod>) -> &mut SimPod {
-        let held = self.pods.entry(pod.uid().into()).or_default();
-        held.pod = pod.clone();
+    pub(crate) fn hold(&mut self, pod: &Pod) -> &mut SimPod {
+        let id = pod.to_ref();
+        let held = self.pods.entry(id.uid.clone()).or_insert_with(|| SimPod { pod: id, ..SimPod::default() });
+        held.annotations = pod.metadata.annotations.as_ref().filter(|_| pod.is_static()).cloned().unwrap_or_default();
         held
     }
 
@@ -158,7 +164,9 @@ impl World {
             ips.push(self.addresses.take().ok_or_else(|| Error::failed("no IP addresses available"))?);
         }
         let facts = SandboxFacts { id: self.new_id(uid).into(), attempt, ready: true, ips };
-        self.hold(&spec.pod).sandboxes.push(Sandbox { facts, stopped: false });
+        let sandboxes = &mut self.hold(&spec.pod).sandboxes;
+        sandboxes.reserve_exact(1);
+        sandboxes.push(Sandbox { facts, stopped: false });
         self.note(uid, Effect::SandboxMade(attempt));
         Ok(())
     }
@@ -200,7 +208,16 @@ impl World {
             resources: spec.container.resources.clone().map(Box::new),
             ..ContainerFacts::started(spec, id.clone())
         };
-        let run = Run { facts, script, started: None, signalled: false, ending: None };
+        let probes = [
+            (ProbeKind::Startup, &spec.container.startup_probe),
+            (ProbeKind::Liveness, &spec.container.liveness_probe),
+            (ProbeKind::Readiness, &spec.container.readiness_probe),
+        ];
+        let commands = probes
+            .into_iter()
+            .filter_map(|(kind, probe)| Some((kind, probe.as_ref()?.exec.as_ref()?.command.clone()?)));
+        let (probe_commands, meter) = (commands.collect(), Meter::default());
+        let run = Run { facts, script, started: None, signalled: false, meter, probe_commands, ending: None };
         let (name, runs) = (run.name(), &mut self.hold(pod).runs);
         if runs.iter().any(|other| other.name() == name) {
             return Err(self.misuse(pod.uid(), format!("the name of container {name} is reserved")));
@@ -229,9 +246,17 @@ impl World {
         }
         let run = self.run(id)?;
         (run.facts.state, run.started) = (ContainerState::Running { started: epoch + now }, Some(now));
+        self.set_usage(id, script.usage);
         self.note(owner(id), Effect::Started(name));
         self.end_after(id, script.run_time.unwrap_or(Duration::MAX), script.exit_code, script.exit_reason);
         Ok(())
+    }
+
+    pub(crate) fn set_usage(&mut self, id: &ContainerId, usage: Usage) {
+        let (now, mut machine) = (self.now, self.meter);
+        let Ok(run) = self.run(id) else { return };
+        run.meter.set(usage, &mut machine, now);
+        self.meter = machine;
     }
 
     /// Sends SIGTERM, once.
@@ -244,7 +269,7 @@ impl World {
     }
 
     /// Schedules an exit, unless one is due sooner.
-    fn end_after(&mut self, id: &ContainerId, delay: Duration, code: i32, reason: String) {
+    pub(crate) fn end_after(&mut self, id: &ContainerId, delay: Duration, code: i32, reason: String) {
         let due = self.now.saturating_add(delay);
         let Ok(run) = self.run(id) else { return };
         if due < run.ending.as_ref().map_or(Duration::MAX, |(sooner, ..)| *sooner) {
@@ -266,6 +291,7 @@ impl World {
         let effect = Effect::Exited(run.name(), exit.code);
         let started = run.started.map(|started| epoch + started);
         (run.facts.state, run.ending) = (ContainerState::Exited(Exit { started, finished: epoch + now, ..exit }), None);
+        self.set_usage(id, Usage::default());
         self.note(owner(id), effect);
         self.changed.push(owner(id).into());
     }
@@ -281,6 +307,7 @@ impl World {
     }
 
     pub(crate) fn erase(&mut self, id: &ContainerId, name: RunName) {
+        self.set_usage(id, Usage::default());
         self.pods.entry(owner(id).into()).and_modify(|held| held.runs.retain(|run| run.facts.id != *id));
         self.note(owner(id), Effect::Removed(name));
     }

@@ -13,7 +13,8 @@ use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 use tracing::{debug, warn};
 
-pub(crate) use self::object::{Decode, RawObject};
+pub use self::object::Decode;
+pub(crate) use self::object::RawObject;
 use self::protocol::{Sink, Watcher};
 use crate::{Client, Error};
 
@@ -41,6 +42,12 @@ pub enum Change<T> {
     Deleted(T),
 }
 
+impl<T> Change<T> {
+    pub(crate) fn list(readable: Vec<T>, unreadable: Vec<Unreadable>) -> Self {
+        if unreadable.is_empty() { Self::Listed(readable) } else { Self::PartlyListed { readable, unreadable } }
+    }
+}
+
 /// An object that could not be decoded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Unreadable {
@@ -64,12 +71,8 @@ impl Client {
         self.watch_with(collection, field_selector, |json| serde_json::from_slice(json))
     }
 
-    pub(crate) fn watch_with<T: Send + 'static>(
-        &self,
-        collection: &str,
-        selector: &str,
-        decode: Decode<T>,
-    ) -> Watch<T> {
+    /// As [`watch`](Self::watch), with a decoder of the caller's own.
+    pub fn watch_with<T: Send + 'static>(&self, collection: &str, selector: &str, decode: Decode<T>) -> Watch<T> {
         let changes = stream::unfold(Changes::new(self, collection, selector, decode), async |mut changes| {
             loop {
                 if let Ok(change) = changes.next().await {
@@ -158,11 +161,7 @@ impl<T: Send> Sink for Decoder<T> {
     }
 
     fn end_list(&mut self) {
-        let (readable, unreadable) = (mem::take(&mut self.readable), mem::take(&mut self.unreadable));
-        self.ready = Some(match unreadable.is_empty() {
-            true => Change::Listed(readable),
-            false => Change::PartlyListed { readable, unreadable },
-        });
+        self.ready = Some(Change::list(mem::take(&mut self.readable), mem::take(&mut self.unreadable)));
     }
 
     fn applied(&mut self, object: &RawObject) {
@@ -170,7 +169,6 @@ impl<T: Send> Sink for Decoder<T> {
     }
 
     fn deleted(&mut self, object: &RawObject) {
-        let last = object.decode(self.decode).or_else(|_| object.decode_identity(self.decode));
-        self.ready = last.ok().map(Change::Deleted);
+        self.ready = object.decode_last(self.decode).map(Change::Deleted);
     }
 }

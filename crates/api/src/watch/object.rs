@@ -8,7 +8,7 @@ use serde_json::{json, value::RawValue};
 use crate::{Error, Unreadable};
 
 /// Turns an object's JSON into what the watcher keeps of it.
-pub(crate) type Decode<T> = fn(&[u8]) -> serde_json::Result<T>;
+pub type Decode<T> = fn(&[u8]) -> serde_json::Result<T>;
 
 pub(crate) struct RawObject<'a> {
     json: &'a [u8],
@@ -45,8 +45,12 @@ impl<'a> RawObject<'a> {
         decode(&self.without_managed_fields()).map_err(|error| self.unreadable(&error))
     }
 
-    /// Decodes only the names, which is all that the news of a deletion needs.
-    pub fn decode_identity<T>(&self, decode: Decode<T>) -> Result<T, Unreadable> {
+    /// Decodes a deleted object. If that fails its names will do, which is all that the news of a deletion needs.
+    pub fn decode_last<T>(&self, decode: Decode<T>) -> Option<T> {
+        self.decode(decode).or_else(|_| self.decode_identity(decode)).ok()
+    }
+
+    fn decode_identity<T>(&self, decode: Decode<T>) -> Result<T, Unreadable> {
         let Metadata { namespace, name, uid, .. } = &self.metadata;
         let identity = json!({"metadata": {"namespace": namespace, "name": name, "uid": uid}});
         decode(identity.to_string().as_bytes()).map_err(|error| self.unreadable(&error))

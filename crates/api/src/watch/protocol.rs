@@ -178,7 +178,7 @@ impl OpenWatch {
     async fn next_line(&mut self) -> Result<Option<Bytes>, Error> {
         let mut searched = 0;
         loop {
-            if let Some(end) = self.unread[searched..].iter().position(|&byte| byte == b'\n') {
+            if let Some(end) = memchr::memchr(b'\n', &self.unread[searched..]) {
                 let line = self.unread.split_to(searched + end + 1).freeze();
                 if self.unread.is_empty() {
                     // An idle watch holds no buffer.

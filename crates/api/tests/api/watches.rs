@@ -90,7 +90,7 @@ async fn a_pod_comes_slim_and_with_its_unknown_fields_named() {
         "status": {"novel": 1},
     });
     api.put(&pod_path("a"), pod);
-    let WatchedPod { pod, unknown_fields } = api.client().get_pod("ns", "a").await.unwrap();
+    let WatchedPod { pod, unknown_fields, .. } = api.client().get_pod("ns", "a").await.unwrap();
     assert_eq!(unknown_fields, ["spec.containers[0].securityContext.novel", "spec.novel"]);
     assert_eq!(pod.metadata.managed_fields, None);
     assert_eq!(pod.spec.unwrap().containers.capacity(), 1);

@@ -49,7 +49,7 @@ pub async fn examine(
         let Some((node, listed)) = report.require(listed, "Run this again when the API server answers.") else {
             return;
         };
-        for WatchedPod { pod, unknown_fields } in listed {
+        for WatchedPod { pod, unknown_fields, .. } in listed {
             if !unknown_fields.is_empty() {
                 let finding = format!("{}: {} would be ignored", named(&pod.to_ref()), unknown_fields.join(", "));
                 report.caution(finding, "Make sure that the node can do without it.");

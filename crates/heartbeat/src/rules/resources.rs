@@ -19,13 +19,18 @@ pub fn capacity(
 }
 
 /// What pods may request: the capacity less what is unhealthy or reserved, and for memory also less the huge pages.
-pub fn allocatable(capacity: &ResourceList, unhealthy: &ResourceList, reserved: &[(String, Reservation)]) -> ResourceList {
+pub fn allocatable(
+    capacity: &ResourceList,
+    unhealthy: &ResourceList,
+    reserved: &[(String, Reservation)],
+) -> ResourceList {
     // Both the backend's amounts and the server's have been validated.
     let parse = |amount: &ApiQuantity| Quantity::parse(&amount.0).unwrap_or_default();
     let left = |name: &str, total: Quantity| {
         let reservations = reserved.iter().filter(|(resource, _)| resource == name).map(|(_, r)| amount_of(*r, total));
         let huge_pages = capacity.iter().filter(|(other, _)| name == "memory" && other.starts_with(HUGE_PAGES));
-        let taken = reservations.chain(huge_pages.map(|(_, amount)| parse(amount))).chain(unhealthy.get(name).map(parse));
+        let taken =
+            reservations.chain(huge_pages.map(|(_, amount)| parse(amount))).chain(unhealthy.get(name).map(parse));
         taken.fold(total, Quantity::saturating_sub).max(Quantity::default())
     };
     capacity.iter().map(|(name, total)| (name.clone(), ApiQuantity(left(name, parse(total)).to_string()))).collect()

@@ -25,6 +25,7 @@ use crate::{
     clock::{jittered, sleep_until},
     metrics,
     pod::Tenancy,
+    pods::Published,
 };
 
 struct Worker {
@@ -35,6 +36,8 @@ struct Worker {
     references: Option<References>,
     steps: JoinSet<(Action, Progress)>,
     cancels: Vec<(Action, CancellationToken)>,
+    /// How many of the steps only keep a volume current.
+    upkeeps: usize,
     /// Whether something may have changed since the last read of the facts began.
     stale: bool,
     reading: Option<BoxFuture<'static, Result<PodFacts>>>,
@@ -45,8 +48,11 @@ struct Worker {
     read_at: Option<Instant>,
 }
 
-/// Returns when nothing is left of the pod.
-pub(crate) async fn drive(runtime: Arc<dyn ContainerRuntime>, tenancy: Tenancy) {
+/// Resolves when nothing is left of the pod, or with the published version at which it may rest.
+pub(crate) fn drive(
+    runtime: Arc<dyn ContainerRuntime>,
+    tenancy: Tenancy,
+) -> BoxFuture<'static, Option<Arc<Published>>> {
     let shared = &tenancy.shared;
     let mut worker = Worker {
         site: Arc::new(Site::new(Arc::clone(shared), runtime, tenancy.pod.subscribe())),
@@ -55,17 +61,27 @@ pub(crate) async fn drive(runtime: Arc<dyn ContainerRuntime>, tenancy: Tenancy) 
         references: None,
         steps: JoinSet::new(),
         cancels: Vec::new(),
+        upkeeps: 0,
         stale: true,
         reading: None,
         read_failures: 0,
         logged: BTreeSet::new(),
         read_at: None,
     };
-    worker.follow_wish();
-    while worker.life.stage() != Stage::Forgotten {
-        let wake_at = worker.pass();
-        worker.wait(wake_at).await;
-    }
+    Box::pin(async move {
+        worker.follow_wish();
+        while worker.life.stage() != Stage::Forgotten {
+            let wake_at = worker.pass();
+            if wake_at.is_none()
+                && worker.is_idle()
+                && let Some(version) = worker.tenancy.settled()
+            {
+                return Some(version);
+            }
+            worker.wait(wake_at).await;
+        }
+        None
+    })
 }
 
 impl Worker {
@@ -125,6 +141,15 @@ impl Worker {
         plan.wake_at
     }
 
+    /// Whether the facts are fresh, and they call for no step but the upkeep of volumes.
+    fn is_idle(&self) -> bool {
+        let busy = match self.life.is_ending() {
+            true => self.life.stage() != Stage::Released || !self.cancels.is_empty(),
+            false => self.cancels.len() != self.upkeeps,
+        };
+        !busy && !self.stale && self.reading.is_none() && self.site.shared.capabilities().notifies
+    }
+
     fn read(&mut self) {
         let (site, id) = (Arc::clone(&self.site), self.tenancy.cell.id.clone());
         self.reading = Some(Box::pin(async move {
@@ -170,6 +195,7 @@ impl Worker {
             }
             Progress::VolumeReady(index, upkeep) => {
                 self.life.volume_is_ready(index);
+                self.upkeeps += 1;
                 self.steps.spawn(async move { (action, upkeep.await) });
             }
         }

@@ -11,7 +11,12 @@ use futures_util::FutureExt;
 pub(crate) use reporter::delete_object;
 pub(crate) use tenancy::Tenancy;
 
-use crate::{containers, pods::PodCell, provider, shared::Shared};
+use crate::{
+    containers,
+    pods::{PodCell, Published},
+    provider,
+    shared::Shared,
+};
 
 /// How long a pod whose task panicked waits for a new one.
 const PANIC_PAUSE: Duration = Duration::from_secs(10);
@@ -32,44 +37,63 @@ pub(crate) struct Arrival {
     pub predates_agent: bool,
 }
 
-/// The pod's task. The first try at admission is made before this returns, so pods are judged in the caller's order.
+/// How a pod's life in one task ends.
+enum Parting {
+    /// Nothing is left of it.
+    Gone,
+    /// Nothing is happening to it, as of this published version.
+    Settled(Arc<Published>),
+}
+
+/// The pod's task, which gives the UID of a pod that has gone, and nothing for one that rests. The first try at
+/// admission is made before this returns, so pods are judged in the caller's order.
 pub(crate) fn task(
     shared: Arc<Shared>,
     driver: Driver,
     cell: Arc<PodCell>,
     mut arrival: Arrival,
-) -> impl Future<Output = PodUid> {
+) -> impl Future<Output = Option<PodUid>> {
     admit::at_once(&shared, &cell, arrival);
     async move {
         loop {
             let life = async {
                 tokio::select! {
                     biased;
-                    () = live(&shared, &driver, &cell, arrival) => {}
-                    () = reporter::run(&shared, &cell) => {}
+                    parting = live(&shared, &driver, &cell, arrival) => parting,
+                    () = reporter::run(&shared, &cell) => Parting::Gone,
                 }
             };
-            if AssertUnwindSafe(life).catch_unwind().await.is_ok() {
-                return cell.id.uid.clone();
+            match AssertUnwindSafe(life).catch_unwind().await.map_err(drop) {
+                Ok(Parting::Gone) => return Some(cell.id.uid.clone()),
+                Ok(Parting::Settled(version)) if shared.pods.rest(&cell, &version) => return None,
+                Ok(Parting::Settled(_)) => tokio::task::yield_now().await,
+                Err(()) => {
+                    // A fault, perhaps in a backend, must not cost the node or the pod: start over as after a restart.
+                    tracing::error!(pod = %cell.id, "a pod's task panicked and will be started again");
+                    tokio::time::sleep(PANIC_PAUSE).await;
+                }
             }
-            // A fault, perhaps in a backend, must not cost the node or the pod: start over as after a restart.
-            tracing::error!(pod = %cell.id, "a pod's task panicked and will be started again");
-            tokio::time::sleep(PANIC_PAUSE).await;
+            cell.start_over();
             arrival.predates_agent = true;
         }
     }
 }
 
 /// Each phase is boxed, so that a pod holds the memory of the one that it is in.
-async fn live(shared: &Arc<Shared>, driver: &Driver, cell: &Arc<PodCell>, arrival: Arrival) {
+async fn live(shared: &Arc<Shared>, driver: &Driver, cell: &Arc<PodCell>, arrival: Arrival) -> Parting {
     if !Box::pin(admit::wait(shared, cell)).await {
         // An error means that the cell is gone, and this task holds it.
         let _ = cell.wish.subscribe().wait_for(|wish| wish.removed).await;
-        return;
+        return Parting::Gone;
     }
-    let tenancy = Tenancy::new(Arc::clone(shared), Arc::clone(cell));
+    let tenancy = || Tenancy::new(Arc::clone(shared), Arc::clone(cell));
     match driver {
-        Driver::Containers(runtime) => Box::pin(containers::drive(Arc::clone(runtime), tenancy)).await,
-        Driver::Pods(poller) => Box::pin(provider::drive(poller, tenancy, arrival)).await,
+        Driver::Containers(runtime) => {
+            containers::drive(Arc::clone(runtime), tenancy()).await.map_or(Parting::Gone, Parting::Settled)
+        }
+        Driver::Pods(poller) => {
+            Box::pin(provider::drive(poller, tenancy(), arrival)).await;
+            Parting::Gone
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use ferrolet_api::{Client, Error, path};
 use ferrolet_backend::{
-    PodExt,
+    PodExt, PodRef,
     api::{Pod, PodStatus},
 };
 use ferrolet_rules::{
@@ -29,6 +29,7 @@ const MIRROR_WAIT: Duration = Duration::from_secs(5);
 
 struct Reporter<'a> {
     shared: &'a Shared,
+    id: &'a PodRef,
     client: &'a Client,
     written: Option<Written>,
     held: Option<Held>,
@@ -62,7 +63,8 @@ struct ReplyMetadata {
 /// Never returns.
 pub(super) async fn run(shared: &Shared, cell: &PodCell) {
     let Some(client) = &shared.client else { return std::future::pending().await };
-    let mut reporter = Reporter { shared, client, written: None, held: None, deleted: false, mirror_due: None };
+    let mut reporter =
+        Reporter { shared, id: &cell.id, client, written: None, held: None, deleted: false, mirror_due: None };
     let (mut wishes, mut reports, mut nodes) = (cell.wish.subscribe(), cell.report.subscribe(), shared.node.view());
     let mut failures = 0;
     loop {
@@ -101,8 +103,7 @@ impl Reporter<'_> {
         self.mirror_due = None;
         let Some(status) = report.status.filter(|_| report.informed) else { return Ok(None) };
 
-        let version = published.metadata.resource_version.as_deref().and_then(|version| version.parse().ok());
-        let on_server = match self.written.as_ref().filter(|written| version <= written.version) {
+        let on_server = match self.written.as_ref().filter(|written| published.version <= written.version) {
             Some(written) => Arc::clone(&written.status),
             None => Arc::new(published.status.as_ref().map(|theirs| own_part(theirs, &status)).unwrap_or_default()),
         };
@@ -112,14 +113,16 @@ impl Reporter<'_> {
             }
             // If the reply is lost the server may hold either status, so the next pass writes whatever it then has.
             self.written = Some(Written { status: Arc::default(), version: Some(u64::MAX) });
-            let path = path::core("pods", Some(published.namespace()), published.name()) + "/status";
-            let reply: Reply = self.client.patch(&path, &patch(published.uid(), &status)).await?;
+            let path = path::core("pods", Some(&self.id.namespace), &self.id.name) + "/status";
+            // As text, since a tree of values is ten times as large and would be held for the length of the call.
+            let patch = patch(&published.uid, &status).to_string();
+            let reply: Reply = self.client.patch_text(&path, patch).await?;
             self.written = Some(Written { status, version: reply.metadata.resource_version.parse().ok() });
         }
         self.held = None;
 
-        if report.finished && published.metadata.deletion_timestamp.is_some() && !self.deleted {
-            delete_object(self.client, published).await?;
+        if report.finished && published.deleting && !self.deleted {
+            delete_object(self.client, &PodRef { uid: published.uid.clone(), ..self.id.clone() }).await?;
             self.deleted = true;
         }
         Ok(None)
@@ -150,8 +153,8 @@ impl Reporter<'_> {
 }
 
 /// Removes a pod's API object at once, and never a later pod of the same name.
-pub(crate) async fn delete_object(client: &Client, pod: &Pod) -> Result<(), Error> {
-    match client.delete(&path::core("pods", Some(pod.namespace()), pod.name()), Some(0), Some(pod.uid())).await {
+pub(crate) async fn delete_object(client: &Client, pod: &PodRef) -> Result<(), Error> {
+    match client.delete(&path::core("pods", Some(&pod.namespace), &pod.name), Some(0), Some(&pod.uid)).await {
         Err(error) if !error.is_not_found() && !error.is_conflict() => Err(error),
         _ => Ok(()),
     }

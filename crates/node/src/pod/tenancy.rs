@@ -66,7 +66,12 @@ impl Tenancy {
             nodes: shared.node.view(),
             room: shared.room.subscribe(),
             resize_pending: None,
-            previous: wish.published.as_ref().filter(|_| !wish.pod.is_static()).and_then(|it| it.status.clone()).unwrap_or_default(),
+            previous: wish
+                .published
+                .as_ref()
+                .filter(|_| !wish.pod.is_static())
+                .and_then(|it| it.status.clone())
+                .unwrap_or_default(),
             informed: !wish.pod.is_static(),
             began: shared.clock.now(),
             deadline: None,
@@ -194,7 +199,8 @@ impl Tenancy {
     pub fn settled(&self) -> Option<Arc<Published>> {
         let published = self.wish.published.as_ref().filter(|it| it.json.is_some() && !it.deleting)?;
         let ours = &*self.previous;
-        let steady = ours.phase.as_deref() == Some("Running") && container_statuses(ours).all(|it| it.restart_count == 0);
+        let steady =
+            ours.phase.as_deref() == Some("Running") && container_statuses(ours).all(|it| it.restart_count == 0);
         let quiet = (steady || is_terminal(ours)) && self.deadline.is_none() && self.resize_pending.is_none();
         (quiet && own_part(published.status.as_ref()?, ours) == *ours).then(|| Arc::clone(published))
     }

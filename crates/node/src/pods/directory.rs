@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrolet_backend::{ContainerTarget, Error, PodExt, Result, RunOutcome, api::Pod, async_trait};
+use ferrolet_backend::{ContainerTarget, Error, Result, RunOutcome, api::Pod, async_trait};
 use ferrolet_server::{MetricsPage, PodDirectory};
 
 use super::PodCell;
@@ -28,10 +28,10 @@ impl PodDirectory for Directory {
 
     fn find(&self, namespace: &str, name: &str, uid: Option<&str>) -> Option<Arc<Pod>> {
         let has_uid = |cell: &PodCell, uid: &str| {
-            *cell.id.uid == *uid || cell.wish.borrow().published.as_ref().is_some_and(|mirror| mirror.uid() == uid)
+            *cell.id.uid == *uid || cell.wish.borrow().published.as_ref().is_some_and(|mirror| *mirror.uid == *uid)
         };
-        let named = |cell: &Arc<PodCell>| cell.id.name == name && cell.id.namespace == namespace;
-        Some(self.wanted().filter(named).find(|cell| uid.is_none_or(|uid| has_uid(cell, uid)))?.with_status())
+        let mut wanted = self.0.pods.named(namespace, name).into_iter().filter(|cell| !cell.wish.borrow().removed);
+        Some(wanted.find(|cell| uid.is_none_or(|uid| has_uid(cell, uid)))?.with_status())
     }
 
     async fn run(&self, target: &ContainerTarget, command: &[String]) -> Result<RunOutcome> {

@@ -4,22 +4,24 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    panic::AssertUnwindSafe,
     sync::Arc,
     time::Duration,
 };
 
 use ferrolet_api::{Change, Subject, Unreadable, WatchedPod};
 use ferrolet_backend::{
-    HeldPod, PodExt, PodUid, SEEN_ANNOTATION, SOURCE_ANNOTATION,
-    api::{Pod, PodSpec},
+    Error, HeldPod, PodExt, PodUid, SEEN_ANNOTATION, SOURCE_ANNOTATION,
+    api::{Pod, PodSpec, PodStatus},
 };
-use ferrolet_rules::time::Backoff;
-use futures_util::{StreamExt, stream};
+use ferrolet_rules::{status::is_terminal, time::Backoff};
+use futures_util::{FutureExt, StreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use tokio::task::JoinSet;
 
 use super::{
-    PodCell, Wish,
+    PodCell, Published, Wish,
+    cell::{API, annotate},
     mirrors::{Mirrors, is_mirror},
     statics::Declared,
 };
@@ -31,7 +33,6 @@ use crate::{
     shared::Shared,
 };
 
-const API: &str = "api";
 /// How long the other sources wait for the manifest files, whose running pods should be charged first.
 const HEAD_START: Duration = Duration::from_secs(2);
 
@@ -44,14 +45,14 @@ enum News {
 struct Manager<'a> {
     shared: &'a Arc<Shared>,
     driver: Driver,
-    tasks: JoinSet<PodUid>,
+    tasks: JoinSet<Option<PodUid>>,
     unheard: Vec<&'static str>,
     /// What the backend holds of pods that have no task.
     unclaimed: HashMap<PodUid, HeldPod>,
     /// Pods that exist and cannot be decoded. Whatever runs for them is left alone.
     unreadable: HashSet<String>,
     /// Pods that came back with the same UID while their task was still taking them down.
-    returning: HashMap<PodUid, (&'static str, Arc<Pod>)>,
+    returning: HashMap<PodUid, (&'static str, Wish)>,
     mirrors: Mirrors,
     statics: Declared,
 }
@@ -98,7 +99,10 @@ pub(crate) async fn manage(shared: &Arc<Shared>, mut sources: Vec<StaticSource>)
     loop {
         tokio::select! {
             Some(news) = news.next() => manager.hear(news),
-            Some(Ok(uid)) = manager.tasks.join_next() => manager.part_with(&uid),
+            Some(Ok(gone)) = manager.tasks.join_next() => gone.iter().for_each(|uid| manager.part_with(uid)),
+            woken = shared.pods.woken() => {
+                woken.into_iter().for_each(|cell| manager.spawn(cell, Arrival { seen: true, predates_agent: true }));
+            }
         }
     }
 }
@@ -112,7 +116,8 @@ async fn registered(shared: &Shared) {
 async fn list_held(shared: &Shared) -> Vec<HeldPod> {
     let mut failures = 0;
     loop {
-        match shared.ask(shared.backend.held()).await {
+        let held = AssertUnwindSafe(shared.backend.held()).catch_unwind();
+        match shared.ask(held.map(|held| held.unwrap_or_else(|_| Err(Error::failed("the backend panicked"))))).await {
             Ok(held) => return held,
             Err(error) if failures == 0 => tracing::warn!(%error, "cannot list the backend's pods"),
             Err(_) => {}
@@ -126,20 +131,21 @@ impl Manager<'_> {
     fn hear(&mut self, news: News) {
         match news {
             News::Held(held) => {
-                let without_task = held.into_iter().rev().filter(|held| self.shared.pods.get(&held.pod.uid).is_none());
+                let without_task = held.into_iter().rev().filter(|held| !self.shared.pods.contains(&held.pod.uid));
                 self.unclaimed = without_task.map(|held| (held.pod.uid.clone(), held)).collect();
                 self.clear_orphans();
+                self.shared.pods.wake_all();
             }
             News::Static(source, pods) => {
                 for (source, pods) in self.statics.update(source, pods) {
-                    self.replace(source, pods);
+                    self.replace(source, pods.into_iter().map(|pod| Wish::new(pod, None)).collect());
                 }
             }
             News::Api(change) => match *change {
                 Change::Listed(pods) => self.relist(pods, &[]),
                 Change::PartlyListed { readable, unreadable } => self.relist(readable, &unreadable),
                 Change::Applied(watched) => match self.receive(watched) {
-                    Some(pod) => self.apply(API, pod),
+                    Some(wish) => self.apply(API, wish),
                     None => self.reconcile_mirrors(),
                 },
                 Change::Unreadable(pod) => self.spare(&pod),
@@ -170,14 +176,15 @@ impl Manager<'_> {
         self.unreadable.insert(pod.uid.clone());
     }
 
-    /// Gives an API pod the annotations that the kubelet adds. A mirror is kept apart, since it never runs.
-    fn receive(&mut self, WatchedPod { mut pod, unknown_fields }: WatchedPod) -> Option<Arc<Pod>> {
+    /// The wish that an API pod stands for. A mirror is kept apart, since it never runs.
+    fn receive(&mut self, WatchedPod { mut pod, unknown_fields, json }: WatchedPod) -> Option<Wish> {
         self.unreadable.remove(pod.uid());
         if is_mirror(&pod) {
             self.mirrors.put(Arc::new(pod));
             return None;
         }
-        let earlier = self.shared.pods.get(pod.uid()).map(|cell| cell.pod());
+        let cell = self.shared.pods.get(pod.uid());
+        let earlier = cell.as_ref().map(|cell| cell.pod());
         if !unknown_fields.is_empty()
             && earlier.as_ref().is_none_or(|earlier| earlier.metadata.generation != pod.metadata.generation)
         {
@@ -186,27 +193,34 @@ impl Manager<'_> {
         }
         let seen = earlier.as_ref().and_then(|earlier| earlier.annotation(SEEN_ANNOTATION));
         let seen = seen.map_or_else(|| format!("{:.9}", self.shared.clock.now().wall), str::to_owned);
-        let annotations = pod.metadata.annotations.get_or_insert_default();
-        annotations.extend([(SOURCE_ANNOTATION.into(), API.into()), (SEEN_ANNOTATION.into(), seen)]);
-        Some(Arc::new(pod))
+        annotate(&mut pod, seen);
+
+        let mut published = Published::of(&pod, json);
+        let ours = cell.and_then(|cell| cell.report.borrow().status.clone());
+        if ours == published.status {
+            published.status = ours;
+        }
+        // Steps and the runtime hold the pod too, and would each be left with a copy. A provider is shown the status.
+        let same = earlier.filter(|earlier| matches!(self.driver, Driver::Containers(_)) && is_echo(earlier, &mut pod));
+        Some(Wish::new(same.unwrap_or_else(|| Arc::new(pod)), Some(published)))
     }
 
     /// Takes all the pods of one source.
-    fn replace(&mut self, source: &'static str, mut pods: Vec<Arc<Pod>>) {
-        let wanted: HashSet<&str> = pods.iter().map(|pod| pod.uid()).collect();
-        let had = self.shared.pods.all().into_iter().map(|cell| cell.id.uid.clone());
+    fn replace(&mut self, source: &'static str, mut pods: Vec<Wish>) {
+        let wanted: HashSet<&str> = pods.iter().map(|wish| wish.pod.uid()).collect();
+        let had = self.shared.pods.uids().into_iter();
         for uid in had.filter(|uid| !wanted.contains(&**uid) && !self.unreadable.contains(&**uid)).collect::<Vec<_>>() {
             self.remove(source, &uid, None);
         }
         // Pods seen before are charged first, and the rest are admitted in the order of their creation.
-        pods.sort_by_cached_key(|pod| (!self.was_seen(pod), pod.metadata.creation_timestamp.clone()));
-        let fresh = pods.split_off(pods.partition_point(|pod| self.was_seen(pod)));
-        pods.into_iter().for_each(|pod| self.apply(source, pod));
+        pods.sort_by_cached_key(|Wish { pod, .. }| (!self.was_seen(pod), pod.metadata.creation_timestamp.clone()));
+        let fresh = pods.split_off(pods.partition_point(|wish| self.was_seen(&wish.pod)));
+        pods.into_iter().for_each(|wish| self.apply(source, wish));
 
         let was_unheard = self.unheard.contains(&source);
         // An orphan is charged before its successor is judged, so that a changed static pod waits for the old one.
         self.clear_orphans_of(|held| held.annotations.get(SOURCE_ANNOTATION).is_some_and(|from| from == source));
-        fresh.into_iter().for_each(|pod| self.apply(source, pod));
+        fresh.into_iter().for_each(|wish| self.apply(source, wish));
         if was_unheard {
             self.unheard.retain(|unheard| *unheard != source);
             self.clear_orphans();
@@ -218,28 +232,28 @@ impl Manager<'_> {
         self.unclaimed.contains_key(pod.uid()) || pod.status.as_ref().is_some_and(|status| status.start_time.is_some())
     }
 
-    fn apply(&mut self, source: &'static str, pod: Arc<Pod>) {
-        let published = (source == API).then(|| Arc::clone(&pod));
+    fn apply(&mut self, source: &'static str, new: Wish) {
+        let pod = &new.pod;
         let Some(cell) = self.shared.pods.get(pod.uid()) else {
-            let arrival = Arrival { seen: self.was_seen(&pod), predates_agent: self.unheard.contains(&source) };
+            let arrival = Arrival { seen: self.was_seen(pod), predates_agent: self.unheard.contains(&source) };
             self.unclaimed.remove(pod.uid());
-            return self.start(source, Wish { pod, published, removed: false, eviction: None }, arrival);
+            return self.start(source, new, arrival);
         };
         if cell.wish.borrow().removed {
-            self.returning.insert(cell.id.uid.clone(), (source, pod));
+            self.returning.insert(cell.id.uid.clone(), (source, new));
         } else if cell.source != source {
             tracing::warn!(pod = %pod.to_ref(), holder = %cell.id, "a pod is ignored because another has its UID");
         } else if source != API && cell.pod().spec != pod.spec {
             // A manifest that names its own UID can change in ways that a running pod cannot.
             self.remove(source, pod.uid(), None);
-            self.returning.insert(cell.id.uid.clone(), (source, pod));
-        } else if !Arc::ptr_eq(&cell.pod(), &pod) {
+            self.returning.insert(cell.id.uid.clone(), (source, new));
+        } else if source == API || !Arc::ptr_eq(&cell.pod(), pod) {
             if pod.metadata.deletion_timestamp.is_some() {
                 self.shared.ledger.lock().mark_leaving(pod.uid());
             }
             cell.wish.send_modify(|wish| {
-                wish.pod = pod;
-                wish.published = published.or(wish.published.take());
+                wish.pod = new.pod;
+                wish.published = new.published.or(wish.published.take());
             });
         }
     }
@@ -247,6 +261,10 @@ impl Manager<'_> {
     fn start(&mut self, source: &'static str, wish: Wish, arrival: Arrival) {
         let cell = Arc::new(PodCell::new(source, wish));
         self.shared.pods.insert(Arc::clone(&cell));
+        self.spawn(cell, arrival);
+    }
+
+    fn spawn(&mut self, cell: Arc<PodCell>, arrival: Arrival) {
         self.tasks.spawn(pod::task(Arc::clone(self.shared), self.driver.clone(), cell, arrival));
     }
 
@@ -271,8 +289,8 @@ impl Manager<'_> {
         if was_static {
             self.reconcile_mirrors();
         }
-        if let Some((source, pod)) = self.returning.remove(uid) {
-            self.apply(source, pod);
+        if let Some((source, wish)) = self.returning.remove(uid) {
+            self.apply(source, wish);
             self.reconcile_mirrors();
         }
     }
@@ -292,7 +310,7 @@ impl Manager<'_> {
             let mut pod = bare_pod(&id.uid, &id.namespace, &id.name);
             pod.metadata.annotations = Some(annotations);
             pod.spec = Some(PodSpec { termination_grace_period_seconds: Some(1), ..PodSpec::default() });
-            let wish = Wish { pod: Arc::new(pod), published: None, removed: true, eviction: None };
+            let wish = Wish { removed: true, ..Wish::new(Arc::new(pod), None) };
             self.start("", wish, Arrival { seen: true, predates_agent: true });
         }
     }
@@ -302,6 +320,17 @@ impl Manager<'_> {
             self.mirrors.reconcile(self.shared, &self.unheard);
         }
     }
+}
+
+/// Whether `later` differs only in the part of the status that the node writes, and not by an end.
+fn is_echo(earlier: &Pod, later: &mut Pod) -> bool {
+    fn news(status: &PodStatus) -> impl PartialEq {
+        (is_terminal(status), &status.resource_claim_statuses, &status.extended_resource_claim_status)
+    }
+    let version = std::mem::replace(&mut later.metadata.resource_version, earlier.metadata.resource_version.clone());
+    let same_metadata = earlier.metadata == later.metadata;
+    later.metadata.resource_version = version;
+    same_metadata && earlier.spec == later.spec && earlier.status.as_ref().map(news) == later.status.as_ref().map(news)
 }
 
 fn bare_pod(uid: &str, namespace: &str, name: &str) -> Pod {

@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference}
 use serde::de::IgnoredAny;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::PodCell;
+use super::{PodCell, Published};
 use crate::{clock::jittered, shared::Shared};
 
 /// The mirror pods that the API server holds for this node, by their own UIDs.
@@ -18,6 +18,7 @@ pub(super) struct Mirrors(HashMap<String, Mirror>);
 
 struct Mirror {
     pod: Arc<Pod>,
+    published: Arc<Published>,
     deletion: Option<AbortOnDropHandle<()>>,
 }
 
@@ -28,7 +29,8 @@ pub(super) fn is_mirror(pod: &Pod) -> bool {
 impl Mirrors {
     pub fn put(&mut self, pod: Arc<Pod>) {
         let deletion = self.0.remove(pod.uid()).and_then(|mirror| mirror.deletion);
-        self.0.insert(pod.uid().to_owned(), Mirror { pod, deletion });
+        let published = Arc::new(Published::of(&pod, None));
+        self.0.insert(pod.uid().to_owned(), Mirror { pod, published, deletion });
     }
 
     /// Forgets the mirrors that are gone, and says whether there were any.
@@ -42,7 +44,7 @@ impl Mirrors {
     pub fn reconcile(&mut self, shared: &Shared, unheard: &[&str]) {
         // Of a pod that only the backend knows, too little is known for a status.
         let declared = |cell: &Arc<PodCell>| !cell.source.is_empty() && cell.pod().is_static();
-        let statics: Vec<Arc<PodCell>> = shared.pods.all().into_iter().filter(declared).collect();
+        let statics: Vec<Arc<PodCell>> = shared.pods.awake().into_iter().filter(declared).collect();
         let shows = |mirror: &Pod, cell: &PodCell| {
             mirror.annotation(MIRROR_ANNOTATION) == Some(&cell.id.uid)
                 && (mirror.namespace(), mirror.name()) == (&cell.id.namespace, &cell.id.name)
@@ -50,7 +52,7 @@ impl Mirrors {
         };
         for cell in &statics {
             let current = self.0.values().find(|mirror| mirror.deletion.is_none() && shows(&mirror.pod, cell));
-            let current = current.map(|mirror| Arc::clone(&mirror.pod));
+            let current = current.map(|mirror| Arc::clone(&mirror.published));
             cell.wish.send_if_modified(|wish| {
                 let changed = wish.published.as_ref().map(Arc::as_ptr) != current.as_ref().map(Arc::as_ptr);
                 wish.published = current;
@@ -58,7 +60,7 @@ impl Mirrors {
             });
         }
         let Some(client) = &shared.client else { return };
-        for Mirror { pod, deletion } in self.0.values_mut().filter(|mirror| mirror.deletion.is_none()) {
+        for Mirror { pod, deletion, .. } in self.0.values_mut().filter(|mirror| mirror.deletion.is_none()) {
             let heard = pod.annotation(SOURCE_ANNOTATION).map_or(unheard.is_empty(), |from| !unheard.contains(&from));
             let orphaned = heard && !statics.iter().any(|cell| shows(pod, cell));
             if orphaned || pod.metadata.deletion_timestamp.is_some() {
@@ -70,7 +72,7 @@ impl Mirrors {
 
 async fn delete(client: Client, mirror: Arc<Pod>) {
     for failures in 1.. {
-        let Err(error) = crate::pod::delete_object(&client, &mirror).await else { return };
+        let Err(error) = crate::pod::delete_object(&client, &mirror.to_ref()).await else { return };
         tracing::warn!(pod = %mirror.to_ref(), %error, "cannot delete a mirror pod");
         tokio::time::sleep(jittered(Backoff::STEP.after(failures))).await;
     }

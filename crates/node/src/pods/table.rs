@@ -1,93 +1,138 @@
-//! The meeting point of each pod's task and the rest of the node.
+//! The node's pods, by UID.
+//!
+//! A decoded pod and its task take some 25 KiB, and its JSON takes three. So where that JSON is kept anyway, as in a
+//! fleet, a pod to which nothing is happening *rests*: its task ends and only the JSON stays. Whatever concerns it next
+//! wakes it, and a new task takes it up as a restarted agent would.
 
 use std::{collections::HashMap, sync::Arc};
 
-use ferrolet_backend::{
-    PodExt, PodRef, PodUid,
-    api::{Pod, PodStatus},
+use ferrolet_api::{Json, decode_pod};
+use ferrolet_backend::{PodExt, PodRef, PodUid, SEEN_ANNOTATION};
+use ferrolet_rules::status::is_terminal;
+use futures_util::FutureExt;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
+
+use super::{
+    PodCell, Published, Report, Wish,
+    cell::{API, annotate},
 };
-use ferrolet_rules::stop::Stop;
-use parking_lot::RwLock;
-use tokio::sync::{Notify, watch};
-
-use crate::metrics::PodMetrics;
-
-/// The latest that is wanted of a pod. Earlier wishes are overwritten, never queued.
-#[derive(Clone)]
-pub(crate) struct Wish {
-    /// The pod as its source last gave it.
-    pub pod: Arc<Pod>,
-    /// The API object that holds its status: the pod itself, or a static pod's mirror.
-    pub published: Option<Arc<Pod>>,
-    /// Whether its source has dropped it.
-    pub removed: bool,
-    /// Set if the node has chosen to stop it.
-    pub eviction: Option<Box<Stop>>,
-}
-
-/// The latest that a pod's task has to say.
-#[derive(Clone, Default)]
-pub(crate) struct Report {
-    /// The node's part of the status.
-    pub status: Option<Arc<PodStatus>>,
-    /// Whether the status takes what was published before into account, so that it may be written.
-    pub informed: bool,
-    /// Whether the pod has stopped and given everything back, so that its API object may go.
-    pub finished: bool,
-}
-
-pub(crate) struct PodCell {
-    pub id: PodRef,
-    /// The name of its source; empty for a pod that only the backend knows.
-    pub source: &'static str,
-    pub wish: watch::Sender<Wish>,
-    pub report: watch::Sender<Report>,
-    /// The backend's facts may have changed.
-    pub hint: Notify,
-    /// The backend is back after an outage.
-    pub recovered: Notify,
-    pub metrics: PodMetrics,
-}
-
-impl PodCell {
-    pub fn new(source: &'static str, wish: Wish) -> Self {
-        let (report, hint, recovered, metrics) = Default::default();
-        Self { id: wish.pod.to_ref(), source, wish: watch::Sender::new(wish), report, hint, recovered, metrics }
-    }
-
-    pub fn pod(&self) -> Arc<Pod> {
-        Arc::clone(&self.wish.borrow().pod)
-    }
-
-    /// The pod with the node's latest status, which the API server may not have yet.
-    pub fn with_status(&self) -> Arc<Pod> {
-        let pod = self.pod();
-        let Some(status) = self.report.borrow().status.clone() else { return pod };
-        Arc::new(Pod {
-            metadata: pod.metadata.clone(),
-            spec: pod.spec.clone(),
-            status: Some(PodStatus::clone(&status)),
-        })
-    }
-}
 
 #[derive(Default)]
-pub(crate) struct PodTable(RwLock<HashMap<PodUid, Arc<PodCell>>>);
+pub(crate) struct PodTable {
+    entries: RwLock<HashMap<PodUid, Entry>>,
+    /// Pods that have been woken, and have no task yet.
+    woken: Mutex<Vec<Arc<PodCell>>>,
+    waking: Notify,
+}
 
-impl PodTable {
-    pub fn get(&self, uid: &str) -> Option<Arc<PodCell>> {
-        self.0.read().get(uid).cloned()
+enum Entry {
+    Awake(Arc<PodCell>),
+    Resting(Box<Resting>),
+}
+
+struct Resting {
+    id: PodRef,
+    json: Json,
+    seen: String,
+}
+
+impl Entry {
+    fn id(&self) -> &PodRef {
+        match self {
+            Self::Awake(cell) => &cell.id,
+            Self::Resting(resting) => &resting.id,
+        }
     }
 
+    fn awake(&self) -> Option<Arc<PodCell>> {
+        match self {
+            Self::Awake(cell) => Some(Arc::clone(cell)),
+            Self::Resting(_) => None,
+        }
+    }
+
+    /// The JSON has been decoded before, so there is always a cell.
+    fn cell(&self) -> Option<Arc<PodCell>> {
+        let Self::Resting(resting) = self else { return self.awake() };
+        let mut pod = decode_pod(&resting.json).ok()?.pod;
+        annotate(&mut pod, resting.seen.clone());
+        let published = Published::of(&pod, Some(resting.json.clone()));
+        let status = published.status.clone();
+        let cell = PodCell::new(API, Wish::new(Arc::new(pod), Some(published)));
+        cell.report.send_replace(Report { status, informed: false, finished: false });
+        Some(Arc::new(cell))
+    }
+}
+
+impl PodTable {
+    /// A pod to act on. One that rests is woken.
+    pub fn get(&self, uid: &str) -> Option<Arc<PodCell>> {
+        let mut entries = self.entries.write();
+        let entry = entries.get_mut(uid)?;
+        let cell = entry.cell()?;
+        if let Entry::Resting(_) = entry {
+            *entry = Entry::Awake(Arc::clone(&cell));
+            self.woken.lock().push(Arc::clone(&cell));
+            self.waking.notify_one();
+        }
+        Some(cell)
+    }
+
+    pub fn contains(&self, uid: &str) -> bool {
+        self.entries.read().contains_key(uid)
+    }
+
+    pub fn uids(&self) -> Vec<PodUid> {
+        self.entries.read().keys().cloned().collect()
+    }
+
+    /// The pods that do not rest.
+    pub fn awake(&self) -> Vec<Arc<PodCell>> {
+        self.entries.read().values().filter_map(Entry::awake).collect()
+    }
+
+    /// The pods, to be read only: the cell of one that rests is a copy.
     pub fn all(&self) -> Vec<Arc<PodCell>> {
-        self.0.read().values().cloned().collect()
+        self.entries.read().values().filter_map(Entry::cell).collect()
+    }
+
+    /// Those of [`all`](Self::all) that have this name.
+    pub fn named(&self, namespace: &str, name: &str) -> Vec<Arc<PodCell>> {
+        let entries = self.entries.read();
+        let named = entries.values().filter(|entry| entry.id().name == name && entry.id().namespace == namespace);
+        named.filter_map(Entry::cell).collect()
+    }
+
+    /// Lets a pod rest whose task found it settled at this published version, unless something has concerned it since.
+    pub fn rest(&self, cell: &Arc<PodCell>, settled: &Arc<Published>) -> bool {
+        let (mut entries, wish) = (self.entries.write(), cell.wish.borrow());
+        // Whoever holds the cell, beside the table and the task, may be about to change it.
+        let untouched = Arc::strong_count(cell) == 2
+            && wish.published.as_ref().is_some_and(|published| Arc::ptr_eq(published, settled))
+            && (wish.eviction.is_none() || settled.status.as_deref().is_some_and(is_terminal))
+            && cell.hint.notified().now_or_never().is_none();
+        let Some(json) = settled.json.clone().filter(|_| untouched) else { return false };
+        let seen = wish.pod.annotation(SEEN_ANNOTATION).unwrap_or_default().to_owned();
+        entries.insert(cell.id.uid.clone(), Entry::Resting(Box::new(Resting { id: cell.id.clone(), json, seen })));
+        true
+    }
+
+    pub fn wake_all(&self) {
+        self.uids().iter().for_each(|uid| drop(self.get(uid)));
+    }
+
+    /// Waits for pods that need a task again. It is safe to cancel.
+    pub(super) async fn woken(&self) -> Vec<Arc<PodCell>> {
+        self.waking.notified().await;
+        std::mem::take(&mut self.woken.lock())
     }
 
     pub(super) fn insert(&self, cell: Arc<PodCell>) {
-        self.0.write().insert(cell.id.uid.clone(), cell);
+        self.entries.write().insert(cell.id.uid.clone(), Entry::Awake(cell));
     }
 
     pub(super) fn remove(&self, uid: &str) {
-        self.0.write().remove(uid);
+        self.entries.write().remove(uid);
     }
 }

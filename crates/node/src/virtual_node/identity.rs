@@ -17,13 +17,15 @@ use tracing::warn;
 
 use crate::clock::jittered;
 
-pub(super) fn parse_label(text: &str) -> Result<(String, String), String> {
+/// Reads `KEY=VALUE`.
+pub fn parse_label(text: &str) -> Result<(String, String), String> {
     let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
     names::qualified_name(key).and_then(|()| names::label_value(value)).map_err(|error| error.to_string())?;
     Ok((key.to_owned(), value.to_owned()))
 }
 
-pub(super) fn parse_taint(text: &str) -> Result<Taint, String> {
+/// Reads `KEY[=VALUE]:EFFECT`.
+pub fn parse_taint(text: &str) -> Result<Taint, String> {
     let Some((pair, effect @ ("NoSchedule" | "PreferNoSchedule" | "NoExecute"))) = text.rsplit_once(':') else {
         return Err("expected :NoSchedule, :PreferNoSchedule or :NoExecute at the end".to_owned());
     };

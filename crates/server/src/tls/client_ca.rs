@@ -40,6 +40,11 @@ pub(crate) async fn client_ca(path: &Path) -> Result<Reloaded<ClientCa>, ServerE
     Reloaded::load(vec![path.into()], Box::new(|files| ClientCa::parse(&files[0]))).await
 }
 
+/// `origin` stands for a file's path in errors.
+pub(crate) fn given_client_ca(origin: &str, pem: &str) -> Result<Reloaded<ClientCa>, ServerError> {
+    ClientCa::parse(&File { path: origin.into(), content: pem.into() }).map(Reloaded::fixed)
+}
+
 /// Asks for a certificate, requires none, and takes any whose key the client holds.
 #[derive(Debug)]
 pub(super) struct AnyHolder(WebPkiSupportedAlgorithms);

@@ -17,7 +17,7 @@ use rustls::{
 
 use self::reloaded::File;
 pub(crate) use self::{
-    client_ca::{ClientCa, client_ca},
+    client_ca::{ClientCa, client_ca, given_client_ca},
     reloaded::Reloaded,
 };
 use crate::{ServerError, ServerSettings, ServingCertificate};

@@ -47,6 +47,12 @@ pub(crate) struct Reloaded<T> {
     source: Option<Arc<tokio::sync::Mutex<Source<T>>>>,
 }
 
+impl<T> Clone for Reloaded<T> {
+    fn clone(&self) -> Self {
+        Self { value: self.value.clone(), source: self.source.clone() }
+    }
+}
+
 struct Source<T> {
     files: Vec<File>,
     parse: Parse<T>,
