@@ -136,9 +136,9 @@ pub fn process_count() -> Result<i64, FileError> {
     files::number(files::read(path)?.split([' ', '/']).nth(4), path)
 }
 
-/// The kernel's name for this machine.
+/// The kernel's name for this machine, in lower case, as a Node's name must be.
 pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+    rustix::system::uname().nodename().to_string_lossy().trim().to_lowercase()
 }
 
 /// The machine's identities and versions. Those that it lacks, as a container may, are empty.

@@ -8,6 +8,7 @@ pub const CASES: &[Case] = &[
     case!(registers),
     case!(lease_is_renewed),
     case!(registers_with_labels_and_taints).alone(),
+    case!(a_host_name_in_capitals_is_the_same_node).alone(),
     case!(others_fields_survive).alone(),
     case!(reservations_reduce_allocatable).alone(),
     case!(pressure_follows_the_thresholds).alone(),
@@ -75,6 +76,15 @@ fn registers_with_labels_and_taints(t: &Test) -> Result<()> {
         &json!({"key": "new", "value": "yes", "effect": "NoSchedule"})
     );
     Ok(())
+}
+
+fn a_host_name_in_capitals_is_the_same_node(t: &Test) -> Result<()> {
+    let rename = |name: &str| t.cluster.run(t.cluster.command("busybox").args(["hostname", name]));
+    rename(&NODE.to_uppercase())?;
+    let started = t.cluster.start_agent(&t.agent);
+    rename(NODE)?;
+    started?;
+    t.start("pod", json!({})).map(drop)
 }
 
 fn others_fields_survive(t: &Test) -> Result<()> {
