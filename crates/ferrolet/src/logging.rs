@@ -65,7 +65,7 @@ impl Line {
     fn render(&self, entry: &[u8]) -> String {
         let mut line = self.prefix.to_owned();
         for character in String::from_utf8_lossy(entry).trim().chars() {
-            match character.is_ascii_control() {
+            match character < ' ' {
                 true => line.extend(character.escape_default()),
                 false => line.push(character),
             }
@@ -94,5 +94,11 @@ mod tests {
     fn an_entry_stays_on_its_line() {
         let line = Line { prefix: "<4>" }.render(" hook said: a\n<0>b\r\x1b[2J é\n".as_bytes());
         assert_eq!(line, "<4>hook said: a\\n<0>b\\r\\u{1b}[2J é\n");
+    }
+
+    #[test]
+    fn json_stays_json() {
+        let entry = serde_json::json!({"message": "a\n\x1b\x7f"}).to_string();
+        assert_eq!(Line { prefix: "" }.render(entry.as_bytes()), entry + "\n");
     }
 }
