@@ -9,7 +9,9 @@ mod certificates;
 mod chaos;
 mod claims;
 mod configuration;
+mod devices;
 mod doctor;
+mod dra;
 mod environment;
 mod eviction;
 mod guest;
@@ -44,11 +46,13 @@ fn main() -> std::process::ExitCode {
         // Areas with long waits go first, to overlap with the rest.
         static_pods::CASES,
         virtual_nodes::CASES,
+        dra::CASES,
         termination::CASES,
         lifecycle::CASES,
         images::CASES,
         volumes::CASES,
         claims::CASES,
+        devices::CASES,
         probes::CASES,
         updates::CASES,
         admission::CASES,
