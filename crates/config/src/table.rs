@@ -210,7 +210,7 @@ pub(crate) static SECTIONS: &[Section] = &[
     ]},
     Section { title: "Runtime and pods", settings: &[
         row(Honoured, "containerRuntimeEndpoint", "container-runtime-endpoint", Text,
-            "unix:///run/containerd/containerd.sock", "The runtime's CRI socket."),
+            "unix:///run/containerd/containerd.sock", "The runtime's CRI socket, or builtin for the built-in runtime."),
         row(Honoured, "imageServiceEndpoint", "image-service-endpoint", Text, "",
             "The image service's socket, if it is not the runtime's."),
         row(Honoured, "runtimeRequestTimeout", "runtime-request-timeout", Period, "2m",

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use ferrolet_config::{Authorization, CgroupDriver, Invocation, Level, Settings, Signal, load};
+use ferrolet_config::{Authorization, CgroupDriver, Endpoint, Invocation, Level, Settings, Signal, load};
 use ferrolet_formats::Quantity;
 use ferrolet_topology::{ReservedCpus, Scope, Strictness};
 use proptest::prelude::*;
@@ -60,7 +60,8 @@ fn the_defaults_are_safe_with_or_without_a_file() {
     assert!(matches!(bare.server.authorization, Authorization::Webhook { .. }));
     assert_eq!((bare.api.calls.per_second, bare.api.calls.burst), (50, 1000));
     assert_eq!(bare.eviction.thresholds.len(), 5);
-    assert_eq!(bare.runtime.image_socket, Path::new("/run/containerd/containerd.sock"));
+    let containerd = PathBuf::from("/run/containerd/containerd.sock");
+    assert_eq!(bare.runtime.endpoint, Endpoint::Sockets { runtime: containerd.clone(), images: containerd });
 }
 
 #[test]

@@ -38,15 +38,30 @@ impl fmt::Debug for Headers {
     }
 }
 
+/// The endpoint of the built-in runtime.
+const BUILTIN: &str = "builtin";
+
 /// The container runtime.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Runtime {
-    /// The runtime service's Unix socket.
-    pub socket: PathBuf,
-    /// The image service's Unix socket, which is usually the same.
-    pub image_socket: PathBuf,
+    /// Where it is.
+    pub endpoint: Endpoint,
     /// The limit on each call, other than pulls and streams.
     pub request_timeout: Duration,
+}
+
+/// Where the container runtime is.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Endpoint {
+    /// In the agent itself.
+    Builtin,
+    /// Behind Unix sockets.
+    Sockets {
+        /// The runtime service's.
+        runtime: PathBuf,
+        /// The image service's, which is usually the same.
+        images: PathBuf,
+    },
 }
 
 /// What every pod is given.
@@ -137,13 +152,15 @@ fn check_url(url: &str) -> Result<(), &'static str> {
 
 impl Runtime {
     pub(super) fn take(values: &mut Values) -> Result<Self, ConfigError> {
-        let socket = values.socket("containerRuntimeEndpoint")?;
-        let socket = socket.ok_or_else(|| values.invalid("containerRuntimeEndpoint", "must not be empty"))?;
-        Ok(Self {
-            image_socket: values.socket("imageServiceEndpoint")?.unwrap_or_else(|| socket.clone()),
-            socket,
-            request_timeout: values.duration("runtimeRequestTimeout")?,
-        })
+        let runtime = values.socket("containerRuntimeEndpoint")?;
+        let runtime = runtime.ok_or_else(|| values.invalid("containerRuntimeEndpoint", "must not be empty"))?;
+        let images = values.socket("imageServiceEndpoint")?.unwrap_or_else(|| runtime.clone());
+        let endpoint = match [&runtime, &images].map(|socket| socket.as_os_str() == BUILTIN) {
+            [true, true] => Endpoint::Builtin,
+            [false, false] => Endpoint::Sockets { runtime, images },
+            _ => return Err(values.invalid("imageServiceEndpoint", "the built-in runtime uses only its own images")),
+        };
+        Ok(Self { endpoint, request_timeout: values.duration("runtimeRequestTimeout")? })
     }
 }
 
@@ -152,8 +169,8 @@ impl Values {
     fn socket(&mut self, name: &'static str) -> Result<Option<PathBuf>, ConfigError> {
         let Some(endpoint) = self.take::<Option<String>>(name)? else { return Ok(None) };
         let path = PathBuf::from(endpoint.strip_prefix("unix://").unwrap_or(&endpoint));
-        if path.is_relative() {
-            return Err(self.invalid(name, format!("expected unix:///path/to/socket, not {endpoint:?}")));
+        if path.is_relative() && endpoint != BUILTIN {
+            return Err(self.invalid(name, format!("expected unix:///path/to/socket or {BUILTIN}, not {endpoint:?}")));
         }
         Ok(Some(path))
     }

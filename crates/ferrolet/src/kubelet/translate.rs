@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use ferrolet_backend::api::Taint;
 use ferrolet_certificates::{ClientSettings, serving_file};
-use ferrolet_config::{Authorization, CgroupDriver, Level, Settings, Signal};
+use ferrolet_config::{Authorization, CgroupDriver, Endpoint, Level, Settings, Signal};
 use ferrolet_cri::{CriSettings, MeterSettings};
 use ferrolet_formats::Quantity;
 use ferrolet_linux::{
@@ -146,11 +146,14 @@ pub fn volumes(settings: &Settings, size: &Size) -> VolumeSettings {
 
 pub fn runtime(settings: &Settings) -> CriSettings {
     let endpoint = |socket: &std::path::Path| format!("unix://{}", socket.display());
-    let runtime = &settings.runtime;
+    let (endpoint, image_endpoint) = match &settings.runtime.endpoint {
+        Endpoint::Builtin => Default::default(),
+        Endpoint::Sockets { runtime, images } => (endpoint(runtime), (images != runtime).then(|| endpoint(images))),
+    };
     CriSettings {
-        endpoint: endpoint(&runtime.socket),
-        image_endpoint: (runtime.image_socket != runtime.socket).then(|| endpoint(&runtime.image_socket)),
-        request_timeout: runtime.request_timeout,
+        endpoint,
+        image_endpoint,
+        request_timeout: settings.runtime.request_timeout,
         pod_logs_dir: settings.container_logs.directory.clone(),
         host: host(settings),
         stats: MeterSettings {
