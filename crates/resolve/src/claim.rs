@@ -1,14 +1,33 @@
 //! From a volume's claim to its persistent volume (`desiredStateOfWorldPopulator.createVolumeSpec`).
 
-use ferrolet_api::{Client, path};
+use std::time::Duration;
+
+use ferrolet_api::{Backoff, Client, path};
 use ferrolet_backend::{
     Error, OrEmpty, PodExt, Result,
     api::{PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec, Pod, Volume},
 };
 
-use crate::unsupported;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep};
+
+use crate::{migration, unsupported};
 
 const PROTECTION: &str = "kubernetes.io/pvc-protection";
+const GRANT_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Reads an object that a node may read because one of its pods uses it. The Node authorizer hears of a new pod a little
+/// after the node does, so a refusal is not believed at once.
+pub async fn read_granted<T: DeserializeOwned>(client: &Client, path: &str) -> Result<T, ferrolet_api::Error> {
+    let (began, mut backoff) = (Instant::now(), Backoff::new(Duration::from_millis(10), GRANT_PATIENCE / 4));
+    loop {
+        match client.get(path).await {
+            Err(error) if error.is_forbidden() && began.elapsed() < GRANT_PATIENCE => {}
+            outcome => return outcome,
+        }
+        sleep(backoff.wait()).await;
+    }
+}
 
 /// Nothing for a volume of another kind.
 pub(crate) fn name(pod: &Pod, volume: &Volume) -> Option<String> {
@@ -18,10 +37,10 @@ pub(crate) fn name(pod: &Pod, volume: &Volume) -> Option<String> {
 
 pub(crate) async fn resolve(client: &Client, pod: &Pod, volume: &Volume, name: &str) -> Result<PersistentVolume> {
     let failed = |cause: &str| Error::failed(format!("error processing PVC {}/{name}: {cause}", pod.namespace()));
-    let claim: PersistentVolumeClaim = client
-        .get(&path::core("persistentvolumeclaims", Some(pod.namespace()), name))
-        .await
-        .map_err(|error| failed(&format!("failed to fetch PVC from API server: {error}")))?;
+    let claim: PersistentVolumeClaim =
+        read_granted(client, &path::core("persistentvolumeclaims", Some(pod.namespace()), name))
+            .await
+            .map_err(|error| failed(&format!("failed to fetch PVC from API server: {error}")))?;
     if volume.ephemeral.is_some() && !is_owned_by(&claim, pod) {
         let (namespace, pod) = (pod.namespace(), pod.name());
         return Err(Error::failed(format!(
@@ -29,10 +48,10 @@ pub(crate) async fn resolve(client: &Client, pod: &Pod, volume: &Volume, name: &
         )));
     }
     let bound_to = bound_volume(&claim).map_err(failed)?;
-    let persistent: PersistentVolume = client
-        .get(&path::core("persistentvolumes", None, bound_to))
+    let mut persistent: PersistentVolume = read_granted(client, &path::core("persistentvolumes", None, bound_to))
         .await
         .map_err(|error| failed(&format!("failed to fetch PV {bound_to} from API server: {error}")))?;
+    migration::translate(&mut persistent)?;
     let spec = persistent.spec.as_ref().filter(|spec| points_at(spec, &claim));
     let spec = spec.ok_or_else(|| failed(&format!("found PV object {bound_to} but it is not bound to this claim")))?;
     match unbuilt_kind(spec) {
@@ -65,17 +84,16 @@ fn points_at(spec: &PersistentVolumeSpec, claim: &PersistentVolumeClaim) -> bool
     spec.claim_ref.as_ref().is_some_and(|reference| reference.uid == claim.metadata.uid)
 }
 
-fn unbuilt_kind(spec: &PersistentVolumeSpec) -> Option<String> {
-    let kind = match spec {
-        PersistentVolumeSpec { csi: Some(csi), .. } => return Some(format!("CSI driver {}", csi.driver)),
-        PersistentVolumeSpec { volume_mode: Some(mode), .. } if mode == "Block" => "volumeMode Block",
-        _ if spec.local.is_some() || spec.host_path.is_some() || spec.nfs.is_some() => return None,
+fn unbuilt_kind(spec: &PersistentVolumeSpec) -> Option<&'static str> {
+    Some(match spec {
+        _ if spec.csi.is_some() || spec.local.is_some() => return None,
         PersistentVolumeSpec { iscsi: Some(_), .. } => "iscsi",
         PersistentVolumeSpec { fc: Some(_), .. } => "fc",
         PersistentVolumeSpec { flex_volume: Some(_), .. } => "flexVolume",
+        PersistentVolumeSpec { volume_mode: Some(mode), .. } if mode == "Block" => "volumeMode Block",
+        _ if spec.host_path.is_some() || spec.nfs.is_some() => return None,
         _ => "an in-tree storage driver",
-    };
-    Some(kind.to_owned())
+    })
 }
 
 #[cfg(test)]

@@ -17,6 +17,7 @@ use tokio::sync::watch;
 use crate::{
     NO_API_SERVER, References, Resolver, claim,
     downward::NodeLimits,
+    migration,
     projection::{Projection, downward_text},
     token::{self, TokenSlot},
 };
@@ -59,7 +60,10 @@ impl VolumeFeed {
             let persistent = Box::pin(claim::resolve(client.map_err(Error::failed)?, &pod, volume, &name)).await?;
             return Ok(VolumeContent::Claimed(Arc::new(persistent)));
         }
-        let Some(projection) = Projection::of(volume) else { return Ok(VolumeContent::Declared) };
+        let Some(projection) = Projection::of(volume) else {
+            let disk = migration::inline(volume, pod.namespace())?;
+            return Ok(disk.map_or(VolumeContent::Declared, |disk| VolumeContent::Claimed(Arc::new(disk))));
+        };
 
         let lifetime = shared.settings.token_lifetime.and_then(|lifetime| lifetime.as_secs().try_into().ok());
         let mut tokens = Vec::new();

@@ -10,6 +10,7 @@ mod env;
 mod expand;
 mod feed;
 mod given;
+mod migration;
 mod projection;
 mod references;
 mod services;
@@ -30,11 +31,13 @@ use tokio::{sync::watch, time::Instant};
 
 use self::source::Source;
 pub use self::{
+    claim::read_granted,
     credentials::{CredentialProviders, ProviderConfigError, kubelet_docker_config_files},
     expand::{Budget, TooLong, expand},
     feed::VolumeFeed,
     given::GivenObjects,
     references::References,
+    token::TokenSlot,
 };
 
 const NO_API_SERVER: &str = "this node has no API server";

@@ -43,7 +43,7 @@ fn renewal_age(life: Duration, jitter: f64) -> Duration {
 
 /// One token of one volume.
 #[derive(Default)]
-pub(crate) struct TokenSlot {
+pub struct TokenSlot {
     held: Option<Held>,
     /// How long after that moment the next request is due.
     next: Option<(Moment, Duration)>,
@@ -53,11 +53,12 @@ struct Held {
     value: Bytes,
     since: Moment,
     life: Duration,
+    expires: Timestamp,
 }
 
 impl TokenSlot {
     /// A valid token, renewed first if that is due.
-    pub(crate) async fn current(
+    pub async fn current(
         &mut self,
         client: &Client,
         pod: &Pod,
@@ -80,10 +81,15 @@ impl TokenSlot {
         }
     }
 
+    /// When the latest token ends, by the server's clock.
+    pub fn expires(&self) -> Option<Timestamp> {
+        self.held.as_ref().map(|held| held.expires)
+    }
+
     fn hold(&mut self, token: Token, since: Moment, jitter: f64) -> Bytes {
         let life = life_of(&token);
         self.next = Some((since, renewal_age(life, jitter)));
-        self.held.insert(Held { value: token.value.into(), since, life }).value.clone()
+        self.held.insert(Held { value: token.value.into(), since, life, expires: token.expires }).value.clone()
     }
 
     fn valid(&self, now: Moment) -> Option<Bytes> {

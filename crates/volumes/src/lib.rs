@@ -6,6 +6,8 @@
 //! A call that can hang on someone else's file system runs on a thread of its own, and a volume has at most one such
 //! thread, so a dead server holds up only the pods that use it.
 
+mod block;
+mod drivers;
 mod host_path;
 mod medium;
 mod mount;
@@ -18,19 +20,27 @@ use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use ferrolet_backend::{
-    Error, Mount, PodExt, PodStorage, PodUid, Result, VolumeContent,
-    api::{Container, PersistentVolume, Pod, Volume},
+    BlockDevice, Error, Mount, OrEmpty, PodExt, PodStorage, PodUid, Result, VolumeContent,
+    api::{Container, PersistentVolume, Pod, Volume, VolumeDevice},
     async_trait,
+    stats::FsStats,
 };
 use ferrolet_storage::{
-    During, FileError, PodDirs, Turn, Turns, WantedMount, blocking, make_dirs, mount_error, remove_tree, wanted_mounts,
+    During, FileError, PodDirs, Turns, WantedMount, blocking, make_dirs, mount_error, remove_tree, wanted_mounts,
 };
 use parking_lot::Mutex;
 
 use crate::plan::{Plan, Source};
+pub use crate::{
+    block::BlockMap,
+    drivers::{DriverVolume, VolumeDrivers},
+    mount::is_mounted,
+    set_up::skips_matching_root,
+};
 
 /// What [`HostVolumes`] needs to know of its node.
 #[derive(Debug, Clone)]
@@ -55,9 +65,12 @@ pub struct HostVolumes {
     allocatable_memory: Option<i64>,
     mount_program: Arc<Path>,
     turns: Turns,
+    drivers: Option<Arc<dyn VolumeDrivers>>,
     /// The persistent volume behind each claim that has been set up, by pod and volume name.
     claimed: Mutex<BTreeMap<(PodUid, String), Arc<PersistentVolume>>>,
 }
+
+type Removal = fn(&PodDirs, &str) -> Result<()>;
 
 impl HostVolumes {
     /// Makes the root directory, on a shared mount. This blocks.
@@ -70,37 +83,76 @@ impl HostVolumes {
             allocatable_memory: settings.allocatable_memory.and_then(|bytes| bytes.try_into().ok()),
             mount_program: settings.mount_program.into(),
             turns: Turns::default(),
+            drivers: None,
             claimed: Mutex::default(),
         })
     }
 
+    /// Leaves CSI volumes to `drivers`. Without any, they fail.
+    pub fn with_drivers(self, drivers: Option<Arc<impl VolumeDrivers>>) -> Self {
+        Self { drivers: drivers.map(|drivers| drivers as _), ..self }
+    }
+
     fn plan(&self, pod: &Pod, volume: &Volume, claimed: Option<&PersistentVolume>) -> Result<Plan> {
-        Plan::new(pod, &self.dirs.pod(pod.uid())?, volume, claimed, self.allocatable_memory)
+        Plan::new(pod, &self.dirs, volume, claimed, self.allocatable_memory)
+    }
+
+    /// The plan of a volume that has been set up, and that a container takes for a block device or a file system.
+    fn plan_in_use(&self, pod: &Pod, volume: &Volume, as_block: bool) -> Result<Plan> {
+        let claimed = self.claimed.lock().get(&(pod.uid().into(), volume.name.clone())).cloned();
+        let plan = self.plan(pod, volume, claimed.as_deref())?;
+        match (plan.source.is_block(), as_block) {
+            (true, false) => Err(Error::failed("it has volumeMode Block, but is specified in volumeMounts")),
+            (false, true) => Err(Error::failed("it has volumeMode Filesystem, but is specified in volumeDevices")),
+            _ => Ok(plan),
+        }
+    }
+
+    fn device(&self, pod: &Pod, wanted: &VolumeDevice) -> Result<BlockDevice> {
+        let volume = pod.volumes().iter().find(|volume| volume.name == wanted.name);
+        let plan = self.plan_in_use(pod, volume.ok_or_else(|| Error::failed("the pod has no such volume"))?, true)?;
+        if !wanted.device_path.starts_with('/') {
+            return Err(Error::failed("its devicePath must be absolute"));
+        }
+        Ok(BlockDevice {
+            host_path: plan.source.path(),
+            container_path: wanted.device_path.clone(),
+            read_only: plan.read_only,
+        })
     }
 
     async fn mount(&self, pod: &Pod, container: &str, index: usize, wanted: WantedMount<'_>) -> Result<Mount> {
-        let claimed = self.claimed.lock().get(&(pod.uid().into(), wanted.volume.name.clone())).cloned();
-        let plan = self.plan(pod, wanted.volume, claimed.as_deref())?;
+        let plan = self.plan_in_use(pod, wanted.volume, false)?;
+        let by_driver = |drivers: &Arc<dyn VolumeDrivers>| drivers.may_relabel(&pod.uid().into(), &wanted.volume.name);
         let mut host_path = plan.source.path();
         if let Some(sub_path) = wanted.sub_path.map(str::to_owned) {
             let target = self.dirs.pod(pod.uid())?.sub_path(&plan.name, container, index)?;
             let turn = self.turns.volume(pod.uid(), &plan.name).await;
             let bind = move || Ok(sub_path::bind(&host_path, &sub_path, &target).map(|()| target)?);
-            host_path = on_own_thread(turn, bind).await?;
+            host_path = on_own_thread(move || turn.spend(bind)).await?;
         }
         Ok(Mount {
             host_path,
             read_only: plan.read_only || wanted.declared.read_only == Some(true),
-            relabel: plan.source.may_relabel(),
+            relabel: plan.source.may_relabel() || self.drivers.as_ref().is_some_and(by_driver),
             declared: wanted.declared.clone(),
         })
     }
 
-    /// Waits until nothing else is being done for a pod that has stopped.
-    async fn last_turn(&self, pod: &PodUid) -> Turn {
-        let turn = self.turns.pod(pod).await;
+    /// Ends with `last`, once the drivers have taken their volumes back.
+    async fn take_down(&self, pod: &PodUid, last: Removal) -> Result<()> {
+        if let Some(drivers) = self.drivers.clone().filter(|drivers| drivers.serve(pod)) {
+            self.remove_with(pod, tear_down::own_volumes).await?;
+            drivers.tear_down(pod).await?;
+        }
+        self.remove_with(pod, last).await
+    }
+
+    /// Waits first until nothing else is being done for the pod.
+    async fn remove_with(&self, pod: &PodUid, removal: Removal) -> Result<()> {
+        let (turn, dirs, uid) = (self.turns.pod(pod).await, self.dirs.clone(), pod.clone());
         self.claimed.lock().retain(|(owner, _), _| owner != pod);
-        turn
+        on_own_thread(move || turn.spend(|| removal(&dirs, &uid))).await
     }
 }
 
@@ -110,12 +162,17 @@ impl PodStorage for HostVolumes {
         let claimed = if let VolumeContent::Claimed(claimed) = &content { Some(claimed.clone()) } else { None };
         let plan = self.plan(pod, volume, claimed.as_deref())?;
         let turn = self.turns.volume(pod.uid(), &plan.name).await;
-        self.claimed.lock().extend(claimed.map(|claimed| ((pod.uid().into(), volume.name.clone()), claimed)));
+        self.claimed.lock().extend(claimed.clone().map(|claimed| ((pod.uid().into(), volume.name.clone()), claimed)));
+        if let (&Source::Driver { read_only, .. }, Some(drivers)) = (&plan.source, self.drivers.clone()) {
+            drop(turn);
+            let persistent = claimed.as_deref();
+            return drivers.set_up(DriverVolume { pod, volume, persistent, name: &plan.name, read_only }).await;
+        }
 
         let can_hang = !matches!(plan.source, Source::Empty { .. });
         let (pod, dirs, program) = (pod.clone(), self.dirs.clone(), self.mount_program.clone());
-        let work = move || set_up::set_up(&pod, &plan, &content, &dirs, &program);
-        if can_hang { on_own_thread(turn, work).await } else { blocking(move || turn.spend(work)).await }
+        let work = move || turn.spend(|| set_up::set_up(&pod, &plan, &content, &dirs, &program));
+        if can_hang { on_own_thread(work).await } else { blocking(work).await }
     }
 
     async fn mounts(&self, pod: &Arc<Pod>, container: &Container, sub_paths: &[String]) -> Result<Vec<Mount>> {
@@ -127,15 +184,33 @@ impl PodStorage for HostVolumes {
         Ok(mounts)
     }
 
+    fn devices(&self, pod: &Pod, container: &Container) -> Result<Vec<BlockDevice>> {
+        let device = |wanted: &VolumeDevice| {
+            let failed = |error| format!("failed to prepare volumeDevice {:?}: {error}", wanted.name);
+            self.device(pod, wanted).map_err(|error| Error::waiting("CreateContainerConfigError", failed(error)))
+        };
+        container.volume_devices.or_empty().iter().map(device).collect()
+    }
+
+    fn refresh_period(&self, pod: &PodUid, volume: &str) -> Option<Duration> {
+        self.drivers.as_ref()?.refresh_period(pod, volume)
+    }
+
+    async fn usage(&self, pod: &PodUid, volume: &str) -> Result<Option<FsStats>> {
+        let Some(drivers) = &self.drivers else { return Ok(None) };
+        drivers.usage(pod, volume).await
+    }
+
     async fn tear_down(&self, pod: &PodUid) -> Result<()> {
-        let dir = self.dirs.pod(pod)?;
-        on_own_thread(self.last_turn(pod).await, move || tear_down::tear_down(&dir)).await
+        self.take_down(pod, tear_down::tear_down).await
     }
 
     async fn remove(&self, pod: &PodUid) -> Result<()> {
-        let dir = self.dirs.pod(pod)?;
-        let remove = move || tear_down::tear_down(&dir).and_then(|()| Ok(remove_tree(dir.path())?));
-        on_own_thread(self.last_turn(pod).await, remove).await
+        let remove: Removal = |dirs, uid| {
+            tear_down::tear_down(dirs, uid)?;
+            Ok(remove_tree(dirs.pod(uid)?.path())?)
+        };
+        self.take_down(pod, remove).await
     }
 
     async fn pods(&self) -> Result<Vec<PodUid>> {
@@ -145,8 +220,9 @@ impl PodStorage for HostVolumes {
 }
 
 /// Does work that may never end, which would cost the shared blocking pool a thread for good.
-async fn on_own_thread<T: Send + 'static>(turn: Turn, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub async fn on_own_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let (done, outcome) = tokio::sync::oneshot::channel();
-    std::thread::Builder::new().name("volume".into()).spawn(move || drop(done.send(turn.spend(work))))?;
+    let work: Box<dyn FnOnce() + Send> = Box::new(move || drop(done.send(work())));
+    std::thread::Builder::new().name("volume".into()).spawn(work)?;
     outcome.await.map_err(|_| Error::failed("the volume's thread panicked"))?
 }

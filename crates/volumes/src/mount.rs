@@ -24,7 +24,8 @@ fn inspect(path: &Path) -> io::Result<Statx> {
     Ok(found)
 }
 
-pub(crate) fn is_mounted(path: &Path) -> Result<bool> {
+/// Whether something is mounted at exactly `path`. It blocks.
+pub fn is_mounted(path: &Path) -> Result<bool> {
     let found = if_present(inspect(path)).during("inspect", path)?;
     Ok(found.is_some_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)))
 }
@@ -63,10 +64,15 @@ pub(crate) fn run_program(program: &Path, kind: &str, options: &[String], source
     if !options.is_empty() {
         command.args(["-o", &options.join(",")]);
     }
-    let output = command.arg("--").arg(source).arg(target).stdin(Stdio::null()).output().during("run", program)?;
+    run(command.arg("--").arg(source).arg(target), "mount", Path::new(source))
+}
+
+/// Runs a program of the host that does `action` to `path`.
+pub(crate) fn run(command: &mut Command, action: &'static str, path: &Path) -> Result<()> {
+    let output = command.stdin(Stdio::null()).output().during("run", Path::new(command.get_program()))?;
     if output.status.success() {
         return Ok(());
     }
     let complaint = String::from_utf8_lossy(&output.stderr);
-    Err(io::Error::other(format!("{}: {}", output.status, complaint.trim()))).during("mount", Path::new(source))
+    Err(io::Error::other(format!("{}: {}", output.status, complaint.trim()))).during(action, path)
 }

@@ -21,6 +21,8 @@ pub(crate) fn set_up(pod: &Pod, plan: &Plan, content: &VolumeContent, dirs: &Pod
             }
         }
         Source::HostPath { path, kind } => host_path::check(path, kind)?,
+        Source::LocalBlock { map, path } => map.link_to(path).and_then(|()| map.hold(path))?,
+        Source::Driver { .. } => return Err(Error::failed("a CSI volume needs an API server")),
         Source::Nfs { dir, .. } | Source::Local { dir, .. } if is_mounted(dir.path())? => {}
         Source::Nfs { dir, export, options } => {
             make_dirs(dir.path())?;
@@ -46,10 +48,15 @@ pub(crate) fn set_up(pod: &Pod, plan: &Plan, content: &VolumeContent, dirs: &Pod
     Ok(())
 }
 
+/// Whether the pod takes a volume whose root has its `fsGroup` to have that throughout.
+pub fn skips_matching_root(pod: &Pod) -> bool {
+    let context = pod.spec().security_context.as_ref();
+    context.is_some_and(|context| context.fs_group_change_policy.as_deref() == Some("OnRootMismatch"))
+}
+
 fn give_to_group(pod: &Pod, name: &str, path: &Path, group: FsGroup, dirs: &PodDirs) -> Result<()> {
-    let policy = pod.spec().security_context.as_ref().and_then(|context| context.fs_group_change_policy.as_deref());
     let root_matches = group.owns_root(path)?;
-    if root_matches && policy == Some("OnRootMismatch") {
+    if root_matches && skips_matching_root(pod) {
         return Ok(());
     }
     // A volume is not taken from under a pod that uses it (`localVolumeMounter.SetUpAt`).

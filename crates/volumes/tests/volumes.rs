@@ -243,7 +243,7 @@ async fn a_local_volume_gets_its_group_and_options_and_keeps_its_data() {
     assert!(mount.read_only && fs::write(mount.host_path.join("new"), "").is_err());
     assert!(mounts_under(&mount.host_path)[0].contains("noexec"));
     let csi = claimed(json!({"csi": {"driver": "d", "volumeHandle": "h"}}));
-    assert!(node.set_up(&reader, csi, "").await.unwrap_err().to_string().contains("\"pv\" is not"));
+    assert!(node.set_up(&reader, csi, "").await.unwrap_err().to_string().contains("needs an API server"));
     node.assert_removes_all().await;
     assert_eq!(list_dir(&data).unwrap(), ["precious"]);
 }

@@ -87,18 +87,20 @@ async fn a_setting_overrides_the_token_lifetime() {
 async fn a_claim_must_be_bound_to_a_volume_that_the_node_can_mount() {
     let local = json!({"claimRef": {"uid": "claim"}, "local": {"path": "/mnt"}});
     let csi = json!({"claimRef": {"uid": "claim"}, "csi": {"driver": "disks.example", "volumeHandle": "1"}});
+    let iscsi = json!({"claimRef": {"uid": "claim"}, "iscsi": {}});
     let foreign = json!({"claimRef": {"uid": "other"}, "local": {"path": "/mnt"}});
     let (named, generated) = (json!({"persistentVolumeClaim": {"claimName": "web-data"}}), json!({"ephemeral": {}}));
     let failed = |cause: &str| Some(Error::failed(format!("error processing PVC shop/web-data: {cause}")));
     let not_owner = Error::failed("PVC shop/web-data was not created for pod shop/web (pod is not owner)");
-    let no_csi = "this node does not support persistent volume disk (CSI driver disks.example)";
+    let no_iscsi = "this node does not support persistent volume disk (iscsi)";
     for (volume, owned, phase, persistent, expected) in [
         (&named, false, "Bound", &local, None),
         (&generated, true, "Bound", &local, None),
         (&generated, false, "Bound", &local, Some(not_owner)),
         (&named, false, "Pending", &local, failed("PVC is not bound")),
         (&named, false, "Bound", &foreign, failed("found PV object disk but it is not bound to this claim")),
-        (&named, false, "Bound", &csi, Some(Error::rejected("Unsupported", no_csi))),
+        (&named, false, "Bound", &csi, None),
+        (&named, false, "Bound", &iscsi, Some(Error::rejected("Unsupported", no_iscsi))),
     ] {
         let (api, resolver) = cluster(ResolverSettings::default());
         let (pod, mut feed) = feed(&api, &resolver, volume.clone());
