@@ -1,7 +1,8 @@
 //! Why a call to the API server failed.
 
-use std::{fmt::Write, time::Duration};
+use std::time::Duration;
 
+use ferrolet_backend::error_chain;
 use serde::Deserialize;
 
 /// The most of a reply that is quoted when it is not a `Status`, such as a proxy's error page.
@@ -96,21 +97,10 @@ impl Error {
     }
 
     pub(crate) fn unreachable(cause: &dyn std::error::Error) -> Self {
-        Self::Unreachable(with_causes(cause))
+        Self::Unreachable(error_chain(cause))
     }
 
     pub(crate) fn bad_reply(cause: serde_json::Error) -> Self {
         Self::BadReply(cause.to_string())
     }
-}
-
-/// An error and its causes on one line, leaving out those that it already quotes.
-pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
-    let mut text = error.to_string();
-    for cause in std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string) {
-        if !text.contains(&cause) {
-            let _ = write!(text, ": {cause}");
-        }
-    }
-    text
 }

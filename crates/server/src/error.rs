@@ -2,6 +2,8 @@
 
 use std::{io, net::SocketAddr, path::PathBuf};
 
+use ferrolet_storage::FileError;
+
 /// Why a server cannot start.
 #[derive(Debug, thiserror::Error)]
 pub enum ServerError {
@@ -14,13 +16,8 @@ pub enum ServerError {
         source: io::Error,
     },
     /// A file cannot be read or written.
-    #[error("cannot use {}", path.display())]
-    File {
-        /// The file.
-        path: PathBuf,
-        /// The cause.
-        source: io::Error,
-    },
+    #[error(transparent)]
+    File(#[from] FileError),
     /// A file does not hold the certificates or the key that it should.
     #[error("{}: {problem}", path.display())]
     Content {

@@ -12,6 +12,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use ferrolet_backend::error_chain;
 use http::Uri;
 use http_body_util::Full;
 use hyper::client::conn::{http1, http2};
@@ -33,7 +34,7 @@ use tokio_rustls::TlsConnector;
 use tower::{BoxError, ServiceExt};
 use tracing::debug;
 
-use crate::{Error, error::with_causes};
+use crate::Error;
 
 /// For TCP alone. Short, so that a server that comes back is not left waiting for the kernel's slow retransmissions.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -104,7 +105,7 @@ impl Dialer {
     pub async fn dial(&self) -> Result<Connection, Error> {
         let cause = match timeout(DIAL_TIMEOUT, Box::pin(self.open())).await {
             Ok(Ok(connection)) => return Ok(connection),
-            Ok(Err(error)) => with_causes(&*error),
+            Ok(Err(error)) => error_chain(&*error),
             Err(_) => "the handshake timed out".to_owned(),
         };
         Err(Error::Unreachable(format!("{}: {cause}", self.config.cluster_url)))
@@ -172,6 +173,6 @@ async fn start_http2(stream: Box<dyn Stream>) -> Result<Connection, BoxError> {
 /// The requests that were on the connection report the failure themselves.
 fn log_end(result: hyper::Result<()>) {
     if let Err(error) = result {
-        debug!(error = with_causes(&error), "lost a connection to the API server");
+        debug!(error = error_chain(&error), "lost a connection to the API server");
     }
 }

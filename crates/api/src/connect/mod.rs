@@ -8,6 +8,7 @@ use std::{path::Path, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use ferrolet_backend::error_chain;
 use http::{Request, Response};
 use http_body_util::Full;
 use kube::{
@@ -18,7 +19,7 @@ use kube::{
 use tower::{BoxError, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 
 use self::{dial::Dialer, pool::Pool};
-use crate::{Body, Client, ClientOptions, Error, Lane, Transport, error::with_causes};
+use crate::{Body, Client, ClientOptions, Error, Lane, Transport};
 
 type Outgoing = Request<Full<Bytes>>;
 
@@ -47,7 +48,7 @@ pub fn read_kubeconfig(path: &Path) -> Result<Kubeconfig, Error> {
                 None => "it is malformed".to_owned(),
             },
             KubeconfigError::ReadConfig(error, _) => error.to_string(),
-            error => with_causes(&error),
+            error => error_chain(&error),
         };
         Error::Config(format!("kubeconfig {}: {cause}", path.display()))
     })
@@ -65,7 +66,7 @@ async fn connect(config: Config) -> Result<Arc<dyn Transport>, BoxError> {
 }
 
 fn unusable(error: BoxError) -> Error {
-    Error::Config(with_causes(&*error))
+    Error::Config(error_chain(&*error))
 }
 
 struct Connections {
@@ -96,7 +97,7 @@ impl Connections {
 impl Transport for Connections {
     async fn send(&self, lane: Lane, request: Request<Bytes>) -> Result<Response<Body>, Error> {
         let prepared = self.prepare.clone().oneshot(request.map(Full::new)).await.map(Response::into_body);
-        let request = prepared.map_err(|error| Error::Config(format!("no credentials: {}", with_causes(&*error))))?;
+        let request = prepared.map_err(|error| Error::Config(format!("no credentials: {}", error_chain(&*error))))?;
         match lane {
             Lane::Call => self.calls.send(&self.dialer, request).await,
             Lane::Watch => self.watches.send(&self.dialer, request).await,

@@ -7,6 +7,7 @@ mod self_signed;
 
 use std::{path::Path, sync::Arc};
 
+use ferrolet_storage::blocking;
 use rustls::{
     InconsistentKeys, ServerConfig,
     crypto::{CryptoProvider, ring::sign::any_supported_type},
@@ -42,7 +43,7 @@ pub(crate) async fn server_config(settings: &ServerSettings) -> Result<Reloaded<
         }
         ServingCertificate::SelfSigned { host_name, directory: Some(directory) } => {
             let (host_name, kept_in) = (host_name.clone(), directory.clone());
-            blocking(directory, move || self_signed::keep(&host_name, &kept_in)).await?
+            blocking(move || self_signed::keep(&host_name, &kept_in)).await?
         }
         ServingCertificate::SelfSigned { host_name, directory: None } => {
             let [certificate, key] = self_signed::generate(host_name, Path::new(""))?;
@@ -72,13 +73,4 @@ fn identity(certificate: &File, key: &File) -> Result<CertifiedKey, ServerError>
 fn certificates(file: &File) -> Result<Vec<CertificateDer<'static>>, ServerError> {
     let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&file.content).collect();
     all.ok().filter(|all| !all.is_empty()).ok_or_else(|| file.problem("no certificate in PEM form"))
-}
-
-/// Does `work` on `path` away from the runtime's thread.
-async fn blocking<T: Send + 'static>(
-    path: &Path,
-    work: impl FnOnce() -> Result<T, ServerError> + Send + 'static,
-) -> Result<T, ServerError> {
-    let failed = |error: tokio::task::JoinError| ServerError::File { path: path.into(), source: error.into() };
-    tokio::task::spawn_blocking(work).await.map_err(failed)?
 }

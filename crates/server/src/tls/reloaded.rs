@@ -8,10 +8,10 @@ use std::{
 };
 
 use ferrolet_backend::error_chain;
+use ferrolet_storage::{During, blocking};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::blocking;
 use crate::ServerError;
 
 /// How long a look at the files is good for.
@@ -27,10 +27,7 @@ pub(super) struct File {
 
 impl File {
     pub fn read(path: &Path) -> Result<Self, ServerError> {
-        match std::fs::read(path) {
-            Ok(content) => Ok(Self { path: path.into(), content }),
-            Err(source) => Err(ServerError::File { path: path.into(), source }),
-        }
+        Ok(Self { path: path.into(), content: std::fs::read(path).during("read", path)? })
     }
 
     pub fn problem(&self, problem: impl Display) -> ServerError {
@@ -68,8 +65,7 @@ impl<T: Send + Sync + 'static> Reloaded<T> {
     }
 
     pub(super) async fn load(paths: Vec<PathBuf>, parse: Parse<T>) -> Result<Self, ServerError> {
-        let first = paths.first().cloned().unwrap_or_default();
-        let files: Vec<_> = blocking(&first, move || paths.iter().map(|path| File::read(path)).collect()).await?;
+        let files = blocking(move || paths.iter().map(|path| File::read(path)).collect::<Result<Vec<_>, _>>()).await?;
         let loaded = Self::fixed(parse(&files)?);
         let source = Source { files, parse, looked: Some(Instant::now()), problem: None };
         Ok(Self { source: Some(Arc::new(source.into())), ..loaded })

@@ -1,13 +1,12 @@
 //! The certificate of a node that was given none.
 
 use std::{
-    fs::{self, Permissions},
-    io::{self, Write},
-    os::unix::fs::PermissionsExt,
+    fs, io,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
+use ferrolet_storage::{During, FileError, if_present, replace_file};
 use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, KeyPair, KeyUsagePurpose};
 
 use super::{File, identity};
@@ -23,13 +22,16 @@ pub(super) fn keep(host_name: &str, directory: &Path) -> Result<[PathBuf; 2], Se
     let paths = NAMES.map(|name| directory.join(name));
     match File::read(&paths[0]).and_then(|certificate| identity(&certificate, &File::read(&paths[1])?)) {
         Ok(_) => return Ok(paths),
-        Err(ServerError::File { source, .. }) if source.kind() == io::ErrorKind::NotFound => {}
+        Err(ServerError::File(FileError::Io { source, .. })) if source.kind() == io::ErrorKind::NotFound => {}
         Err(error @ ServerError::Content { .. }) => tracing::warn!(%error, "replacing the serving certificate"),
         Err(error) => return Err(error),
     }
     let [certificate, key] = generate(host_name, directory)?;
-    for (file, mode) in [(key, 0o600), (certificate, 0o644)] {
-        replace(directory, &file, mode).map_err(|source| ServerError::File { path: file.path, source })?;
+    fs::create_dir_all(directory).during("create", directory)?;
+    for (File { path, content }, mode) in [(key, 0o600), (certificate, 0o644)] {
+        // What was there may be somebody's own.
+        if_present(fs::rename(&path, path.with_added_extension("damaged"))).during("set aside", &path)?;
+        replace_file(&path, &content, mode)?;
     }
     Ok(paths)
 }
@@ -52,21 +54,10 @@ pub(super) fn generate(host_name: &str, directory: &Path) -> Result<[File; 2], S
     Ok([file(NAMES[0], certificate.pem()), file(NAMES[1], key.serialize_pem())])
 }
 
-/// Writes a file whole. What was there is set aside, since it may be somebody's own.
-fn replace(directory: &Path, file: &File, mode: u32) -> io::Result<()> {
-    fs::create_dir_all(directory)?;
-    let mut new = tempfile::Builder::new().permissions(Permissions::from_mode(mode)).tempfile_in(directory)?;
-    new.write_all(&file.content)?;
-    new.as_file().sync_all()?;
-    if file.path.exists() {
-        fs::rename(&file.path, file.path.with_added_extension("damaged"))?;
-    }
-    new.persist(&file.path)?;
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
     use super::*;
 
     #[test]
