@@ -82,6 +82,11 @@ impl Translator<'_> {
         mounts
             .extend(files.iter().map(|(source, target)| Mount { selinux_relabel: true, ..self.mount(source, target) }));
         let variable = |(key, value): &(String, Vec<u8>)| KeyValue { key: key.clone(), value: value.clone() };
+        let device = |device: &backend::BlockDevice| Device {
+            container_path: device.container_path.clone(),
+            host_path: text(&device.host_path),
+            permissions: if device.read_only { "r" } else { "mrw" }.into(),
+        };
         Ok(ContainerConfig {
             metadata: Some(ContainerMetadata { name: container.name.clone(), attempt: spec.attempt }),
             image: Some(ImageSpec {
@@ -94,7 +99,7 @@ impl Translator<'_> {
             working_dir: container.working_dir.clone().unwrap_or_default(),
             envs: spec.process.env.iter().map(variable).collect(),
             mounts,
-            devices: Vec::new(),
+            devices: spec.block_devices.iter().map(device).collect(),
             cdi_devices: Vec::new(),
             labels: labels::of_container(spec),
             annotations: labels::annotations(spec),

@@ -34,6 +34,7 @@ pub const FEATURES: &[Feature] = &[
     Feature::EmptyDirVolumes,
     Feature::HostPathVolumes,
     Feature::PersistentVolumes,
+    Feature::CsiVolumes,
     Feature::Resize,
     Feature::HostAccess,
     Feature::UserNamespaces,

@@ -1,9 +1,9 @@
 //! Learning of volumes by standing between the node and its storage, and counting what passes.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use ferrolet_backend::{
-    Mount, PodExt, PodStorage, PodUid, Result, VolumeContent,
+    BlockDevice, Mount, PodExt, PodStorage, PodUid, Result, VolumeContent,
     api::{self, Container, Pod},
     async_trait,
 };
@@ -102,13 +102,21 @@ impl PodStorage for WatchedStorage {
         note(true);
         Ok(self.roster.add_to(&pod.to_ref(), &mut |home, parts| {
             if !parts.volumes.iter().any(|known| known.name == volume.name) {
-                parts.volumes.extend(Volume::new(pod, home, volume, claimed.as_deref()).map(Arc::new));
+                parts.volumes.extend(Volume::new(pod, home, volume, claimed.as_deref(), &self.storage).map(Arc::new));
             }
         })?)
     }
 
     async fn mounts(&self, pod: &Arc<Pod>, container: &Container, sub_paths: &[String]) -> Result<Vec<Mount>> {
         self.storage.mounts(pod, container, sub_paths).await
+    }
+
+    fn devices(&self, pod: &Pod, container: &Container) -> Result<Vec<BlockDevice>> {
+        self.storage.devices(pod, container)
+    }
+
+    fn refresh_period(&self, pod: &PodUid, volume: &str) -> Option<Duration> {
+        self.storage.refresh_period(pod, volume)
     }
 
     async fn tear_down(&self, pod: &PodUid) -> Result<()> {

@@ -10,13 +10,13 @@ use std::{
 };
 
 use ferrolet_backend::{
-    PodExt,
+    PodExt, PodStorage, PodUid,
     api::{self, Pod},
     stats::{FsStats, PvcRef},
 };
 use ferrolet_formats::prometheus::{Kind, Page};
 use ferrolet_storage::{FileError, Plugin, PodDir};
-use tokio::time::Instant;
+use tokio::{runtime::Handle, time::Instant};
 
 use crate::{
     disks::{Latest, on_own_thread},
@@ -32,6 +32,14 @@ pub(crate) struct Volume {
     path: PathBuf,
     /// Whether a thread is asking its file system.
     asking: AtomicBool,
+    driver: Option<Box<Driver>>,
+}
+
+/// The way to a CSI volume's figures, which only its driver knows.
+struct Driver {
+    storage: Arc<dyn PodStorage>,
+    pod: PodUid,
+    runtime: Handle,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,10 +59,12 @@ impl Volume {
         home: &PodDir,
         declared: &api::Volume,
         claimed: Option<&api::PersistentVolume>,
+        storage: &Arc<dyn PodStorage>,
     ) -> Option<Self> {
         let plugin = plugin(declared, claimed)?;
         let name_on_disk = claimed.map_or(Some(&declared.name), |claimed| claimed.metadata.name.as_ref())?;
-        let claim = claimed.map(|_| PvcRef {
+        let has_claim = declared.persistent_volume_claim.is_some() || declared.ephemeral.is_some();
+        let claim = has_claim.then(|| PvcRef {
             name: match &declared.persistent_volume_claim {
                 Some(claim) => claim.claim_name.clone(),
                 None => format!("{}-{}", pod.name(), declared.name),
@@ -64,11 +74,21 @@ impl Volume {
         let medium = declared.empty_dir.as_ref().and_then(|source| source.medium.as_deref()).unwrap_or_default();
         let place = match plugin {
             Plugin::EmptyDir | Plugin::ConfigMap if medium.is_empty() => Place::NodeDisk,
-            Plugin::Nfs | Plugin::Local => Place::Mounted,
+            Plugin::Nfs | Plugin::Local | Plugin::Csi => Place::Mounted,
             _ => Place::Memory,
         };
-        let path = home.volume(plugin, name_on_disk).ok()?.path().into();
-        Some(Self { name: declared.name.clone(), claim, place, usage: Latest::default(), path, asking: false.into() })
+        let path = home.volume(plugin, &name_on_disk.replace('/', "~")).ok()?.path().into();
+        let driver = (plugin == Plugin::Csi)
+            .then(|| Box::new(Driver { storage: storage.clone(), pod: pod.uid().into(), runtime: Handle::current() }));
+        Some(Self {
+            name: declared.name.clone(),
+            claim,
+            place,
+            usage: Latest::default(),
+            path,
+            asking: false.into(),
+            driver,
+        })
     }
 
     /// It blocks, but never on a mounted file system: that gets a thread of its own, and no second while one hangs.
@@ -78,6 +98,10 @@ impl Volume {
             let used = Tally::new().itself(&self.path)?.content(&self.path)?.finish();
             if used.inodes > 0 {
                 self.usage.set(begun, used.on(file_system(&self.path)?));
+            }
+        } else if let Some(driver) = &self.driver {
+            if !self.asking.swap(true, Ordering::AcqRel) {
+                driver.runtime.spawn(self.clone().ask(driver.storage.clone(), driver.pod.clone(), begun));
             }
         } else if !self.asking.swap(true, Ordering::AcqRel) {
             let volume = self.clone();
@@ -94,13 +118,25 @@ impl Volume {
         }
         Ok(())
     }
+
+    async fn ask(self: Arc<Self>, storage: Arc<dyn PodStorage>, pod: PodUid, begun: Instant) {
+        match storage.usage(&pod, &self.name).await {
+            Ok(usage) => usage.into_iter().for_each(|usage| self.usage.set(begun, usage)),
+            Err(error) => {
+                tracing::warn!(%pod, volume = self.name, error = error.to_string(), "a volume keeps its old figures")
+            }
+        }
+        self.asking.store(false, Ordering::Release);
+    }
 }
 
 /// The plugin that keeps a volume under its pod's directory.
 pub(crate) fn plugin(declared: &api::Volume, claimed: Option<&api::PersistentVolume>) -> Option<Plugin> {
     let Some(claimed) = claimed else { return Plugin::of(declared) };
     let spec = claimed.spec.as_ref()?;
-    spec.local.as_ref().map(|_| Plugin::Local).or(spec.nfs.as_ref().map(|_| Plugin::Nfs))
+    let local = spec.local.is_some() && spec.volume_mode.as_deref() != Some("Block");
+    let kinds = [(spec.csi.is_some(), Plugin::Csi), (local, Plugin::Local), (spec.nfs.is_some(), Plugin::Nfs)];
+    kinds.into_iter().find_map(|(declared, plugin)| declared.then_some(plugin))
 }
 
 type Figure = fn(&FsStats) -> Option<u64>;

@@ -221,6 +221,7 @@ impl Site {
         spec.process = self.shared.resolver.process(pod, &spec.container, &placement).await?;
         if let Some(storage) = self.runtime.storage() {
             spec.mounts = storage.mounts(pod, &spec.container, &spec.process.sub_paths).await?;
+            spec.block_devices = storage.devices(pod, &spec.container)?;
         }
         spec.attempt = match attempt {
             Some(attempt) => attempt,

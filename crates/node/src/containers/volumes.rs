@@ -1,12 +1,13 @@
 //! The step that sets one volume up and then keeps it current.
 
-use std::sync::Arc;
+use std::{future::pending, sync::Arc, time::Duration};
 
 use ferrolet_api::Subject;
 use ferrolet_backend::{Error, PodExt, Result, VolumeContent};
 use ferrolet_formats::go_quote;
 use ferrolet_resolve::VolumeFeed;
 use ferrolet_rules::{admission::volume_belongs, lifecycle::Done, time::Backoff};
+use futures_util::future::OptionFuture;
 use tokio_util::sync::CancellationToken;
 
 use super::steps::{Progress, Site, cuttable};
@@ -27,18 +28,41 @@ pub(super) async fn set_up(site: Arc<Site>, index: usize, cancel: CancellationTo
     let mut keeper = Keeper { site, index, feed };
     match cancel.run_until_cancelled(keeper.write_until_done()).await {
         None => Progress::Over(Ok(Done::Cancelled)),
-        Some(Ok(())) if keeper.feed.is_live() => Progress::VolumeReady(index, cuttable(cancel, keeper.keep_current())),
+        Some(Ok(())) if keeper.feed.is_live() || keeper.refresh_period().is_some() => {
+            Progress::VolumeReady(index, cuttable(cancel, keeper.keep_current()))
+        }
         Some(outcome) => Progress::Over(outcome.map(|()| Done::Nothing)),
     }
+}
+
+/// As with the stock kubelet, a change to the pod's annotations brings a refresh forward.
+async fn refresh_due(site: Arc<Site>, period: Duration) {
+    let (mut pod, before) = (site.pod.clone(), site.pod().metadata.annotations.clone());
+    let annotated = async {
+        if pod.wait_for(|pod| pod.metadata.annotations != before).await.is_err() {
+            pending().await
+        }
+    };
+    // Either way it is time.
+    let _ = tokio::time::timeout(period, annotated).await;
 }
 
 impl Keeper {
     async fn keep_current(mut self) -> Result<Done> {
         loop {
-            self.feed.changed().await;
+            let due = self.refresh_period().map(|period| Box::pin(refresh_due(Arc::clone(&self.site), period)));
+            tokio::select! {
+                () = self.feed.changed() => {}
+                Some(()) = OptionFuture::from(due) => {}
+            }
             // Boxed, so that a volume at rest is small.
             Box::pin(self.write_until_done()).await?;
         }
+    }
+
+    fn refresh_period(&self) -> Option<Duration> {
+        let pod = self.site.pod();
+        self.site.runtime.storage()?.refresh_period(&pod.uid().into(), &pod.volumes()[self.index].name)
     }
 
     /// Retries here instead of through the plan, to keep the feed: a missing source is then used the moment it appears.
