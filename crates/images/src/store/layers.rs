@@ -122,8 +122,10 @@ impl Disk {
         for layer in layers {
             let path = self.layers().join(layer);
             // The mark goes first and for good, or a power cut could bring back a layer that has lost files.
-            if if_present(fs::remove_file(path.join(SYNCED))).during("remove", &path)?.is_some() {
-                File::open(&path).and_then(|dir| dir.sync_all()).during("sync", &path)?;
+            if path.join(SYNCED).exists() {
+                fs::remove_file(path.join(SYNCED))
+                    .and_then(|()| File::open(&path)?.sync_all())
+                    .during("remove", &path)?;
             }
             fs::rename(&path, self.scratch().join(unique_name())).during("remove", &path)?;
         }

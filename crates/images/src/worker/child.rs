@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use ferrolet_storage::if_present;
 use rustix::fs::Mode;
 use tokio::sync::oneshot;
 
@@ -96,7 +97,8 @@ fn main() -> io::Result<()> {
         }
     };
     drop(writer.join());
-    Ok(cleaned?)
+    // Whoever has its answer is free to remove the store.
+    if_present(cleaned).map(drop)
 }
 
 async fn work(disk: &Disk, job: &Job, reporter: &Reporter) -> Result<Vec<Image>, Fault> {
