@@ -58,14 +58,6 @@ struct Envelope {
 impl Actuated {
     /// Reads the record, and sets aside each state file that would keep the stock kubelet from starting. It blocks.
     pub fn load(root: &Path) -> Result<Arc<Self>> {
-        #[derive(Deserialize)]
-        struct ManagerState {
-            #[serde(rename = "policyName")]
-            _policy: String,
-        }
-        for name in ["cpu_manager_state", "memory_manager_state"] {
-            read_or_set_aside(&root.join(name), |bytes| serde_json::from_slice::<ManagerState>(bytes).ok())?;
-        }
         read_or_set_aside(&root.join(ALLOCATED), decode)?;
         let state = read_or_set_aside(&root.join(ACTUATED), decode)?.unwrap_or_default();
         Ok(Arc::new(Self { root: root.into(), state: state.into(), saved: 0.into(), saving: Arc::default() }))
@@ -218,17 +210,12 @@ mod tests {
     #[tokio::test]
     async fn damaged_files_are_set_aside_and_the_record_is_rebuilt_from_the_status() {
         let root = tempfile::tempdir().unwrap();
-        let files = [
-            (ACTUATED, r#"{"data":"{}","checksum":1}"#, false),
-            (ALLOCATED, "", false),
-            ("cpu_manager_state", "{damaged", false),
-            ("memory_manager_state", r#"{"policyName":"None","machineState":{},"checksum":4236770233}"#, true),
-        ];
-        files.iter().for_each(|(name, content, _)| fs::write(root.path().join(name), content).unwrap());
+        let files = [(ACTUATED, r#"{"data":"{}","checksum":1}"#), (ALLOCATED, "")];
+        files.iter().for_each(|(name, content)| fs::write(root.path().join(name), content).unwrap());
         let actuated = Actuated::load(root.path()).unwrap();
-        for (name, _, sound) in files {
+        for (name, _) in files {
             let path = root.path().join(name);
-            assert_eq!((path.exists(), path.with_extension("damaged").exists()), (sound, !sound), "{name}");
+            assert_eq!((path.exists(), path.with_extension("damaged").exists()), (false, true), "{name}");
         }
 
         let published =

@@ -143,7 +143,7 @@ impl Translator<'_> {
         })
     }
 
-    fn mount(&self, source: &Path, target: &str) -> Mount {
+    pub fn mount(&self, source: &Path, target: &str) -> Mount {
         let (uid_mappings, gid_mappings) = self.id_mappings();
         let container_path = text(&Path::new("/").join(target));
         Mount { container_path, host_path: text(source), uid_mappings, gid_mappings, ..Mount::default() }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use ferrolet_allocation::Equipment;
 use ferrolet_backend::{ContainerSpec, Error, PodExt, PodRef, Result};
 use ferrolet_storage::{PodDirs, blocking};
 use tokio::time::Instant;
@@ -23,18 +24,21 @@ const RUN_ERROR: &str = "RunContainerError";
 impl CriRuntime {
     pub(crate) async fn create_and_start(&self, spec: &ContainerSpec) -> Result<()> {
         let (pod, container) = (&spec.sandbox.pod, &spec.container);
+        let equipment = self.allocation.equip(pod, container).await?;
+        let cpus = equipment.cpus.clone();
         let resized = self.actuated.differs(pod, container);
         if resized {
             self.grow_cgroup(pod).await?;
         }
         let (site, owned) = (self.site(&spec.sandbox).await?, spec.clone());
-        let request = blocking(move || create_request(&site, &owned))
+        let request = blocking(move || create_request(&site, &owned, equipment))
             .await
             .map_err(|error| Error::waiting(CONFIG_ERROR, error))?;
         self.actuated.record(pod, container).await;
 
         let id = self.client.call(request).await.map_err(|error| error.in_making(Some(CREATE_ERROR)))?.container_id;
         let started = self.launch(pod.to_ref(), &container.name, spec.attempt, &id).await;
+        self.pinning.started(&id, pod.uid(), &container.name, Some(cpus));
         if resized && let Err(error) = self.fit_cgroup(pod).await {
             tracing::warn!(%error, pod = %pod.to_ref(), "the pod's cgroup keeps its old limits");
         }
@@ -52,7 +56,9 @@ impl CriRuntime {
             } else if status.state() == ContainerState::ContainerCreated {
                 let (pod, run) =
                     (labels::owner(&status.labels).unwrap_or_default(), status.metadata.unwrap_or_default());
-                self.launch(pod, &run.name, run.attempt, id).await.map_err(|error| error.in_making(Some(RUN_ERROR)))
+                let started = self.launch(pod.clone(), &run.name, run.attempt, id).await;
+                self.pinning.started(id, &pod.uid, &run.name, None);
+                started.map_err(|error| error.in_making(Some(RUN_ERROR)))
             } else {
                 Ok(())
             };
@@ -84,6 +90,7 @@ impl CriRuntime {
         .await?;
         self.client.call(RemoveContainerRequest { container_id: id.into() }).await?;
         self.observer.forget(id);
+        self.pinning.forget(id);
         Ok(())
     }
 
@@ -100,10 +107,11 @@ impl CriRuntime {
 }
 
 /// It blocks.
-fn create_request(site: &Site, spec: &ContainerSpec) -> Result<CreateContainerRequest> {
+fn create_request(site: &Site, spec: &ContainerSpec, equipment: Equipment) -> Result<CreateContainerRequest> {
     let around = site.survey(&spec.sandbox.pod)?;
     let translator = site.translator(&around);
-    let config = translator.container(spec, &site.host.container_files(spec)?).map_err(Error::failed)?;
+    let mut config = translator.container(spec, &site.host.container_files(spec)?).map_err(Error::failed)?;
+    translator.equip(&mut config, equipment);
     let sandbox_config = translator.sandbox(&spec.sandbox).map_err(Error::failed)?;
     site.logs.make_directory(&spec.sandbox.pod.to_ref(), Some(&spec.container.name))?;
     Ok(CreateContainerRequest {

@@ -12,6 +12,7 @@ mod client;
 mod config;
 mod containers;
 mod engine;
+mod equipment;
 mod exits;
 mod health;
 mod housekeeping;
@@ -22,6 +23,7 @@ mod metrics;
 mod node;
 mod observer;
 mod pace;
+mod pinning;
 mod resize;
 mod runtime;
 mod sandboxes;
@@ -40,6 +42,7 @@ use std::{
     time::Duration,
 };
 
+use ferrolet_allocation::Allocation;
 use ferrolet_backend::PodStorage;
 use ferrolet_housekeeping::LiveLogs;
 use ferrolet_linux::{Enforcement, Host, HostSettings};
@@ -53,7 +56,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{actuated::Actuated, log_files::LogFiles, node::Inventory, observer::Observer};
+use crate::{actuated::Actuated, log_files::LogFiles, node::Inventory, observer::Observer, pinning::Pinning};
 pub use crate::{
     client::{CallError, Client},
     engine::{Engine, Whereabouts},
@@ -114,6 +117,8 @@ pub struct CriRuntime {
     meter: Arc<Meter>,
     observer: Observer,
     actuated: Arc<Actuated>,
+    allocation: Arc<Allocation>,
+    pinning: Pinning,
     // These three need the runtime's answer, and are filled when it first gives one.
     name: OnceCell<String>,
     enforcement: OnceCell<Arc<Enforcement>>,
@@ -130,20 +135,30 @@ pub struct CriRuntime {
 
 impl CriRuntime {
     /// Reads the machine and the saved state, which blocks briefly. The runtime need not be up.
-    pub fn new(settings: CriSettings, storage: Arc<dyn PodStorage>) -> Result<Self, SetupError> {
-        Self::over(Client::new(&settings)?, settings, storage)
+    pub fn new(
+        settings: CriSettings,
+        storage: Arc<dyn PodStorage>,
+        allocation: Arc<Allocation>,
+    ) -> Result<Self, SetupError> {
+        Self::over(Client::new(&settings)?, settings, storage, allocation)
     }
 
     /// As [`new`](Self::new), for a runtime in this process. The settings' endpoints are not used.
     pub fn with_engine(
         settings: CriSettings,
         storage: Arc<dyn PodStorage>,
+        allocation: Arc<Allocation>,
         engine: Arc<dyn Engine>,
     ) -> Result<Self, SetupError> {
-        Self::over(Client::of_engine(engine, &settings), settings, storage)
+        Self::over(Client::of_engine(engine, &settings), settings, storage, allocation)
     }
 
-    fn over(client: Arc<Client>, settings: CriSettings, storage: Arc<dyn PodStorage>) -> Result<Self, SetupError> {
+    fn over(
+        client: Arc<Client>,
+        settings: CriSettings,
+        storage: Arc<dyn PodStorage>,
+        allocation: Arc<Allocation>,
+    ) -> Result<Self, SetupError> {
         let host = Host::new(settings.host)?;
         let disks = Box::new(usage::Disks(client.clone()));
         let meter = Arc::new(Meter::new(settings.stats, &host, settings.pod_logs_dir.clone(), disks)?);
@@ -151,6 +166,8 @@ impl CriRuntime {
         Ok(Self {
             actuated: Actuated::load(&host.settings.root_dir)?,
             observer: Observer::new(client.clone(), meter.clone(), logs.clone()),
+            pinning: Pinning::new(client.clone(), allocation.clone()),
+            allocation,
             client,
             host: host.into(),
             logs,

@@ -143,6 +143,7 @@ impl NodeBackend for CriRuntime {
         description.images = inventory.images.clone();
         description.runtime_handlers = inventory.handlers.clone();
         description.supplemental_groups_policy = inventory.strict_groups;
+        self.allocation.devices().describe(&mut description);
         Ok(description)
     }
 
@@ -160,6 +161,7 @@ impl NodeBackend for CriRuntime {
 
     fn connect(&self, notifier: Notifier) {
         let notifier = self.observer.notifier.get_or_init(|| notifier).clone();
+        self.allocation.connect(notifier.clone());
         self.monitor
             .get_or_init(|| AbortOnDropHandle::new(tokio::spawn(health::monitor(self.client.clone(), notifier))));
     }
@@ -194,6 +196,7 @@ impl NodeBackend for CriRuntime {
         let mut page = Page::default();
         self.client.operations.write(&mut page);
         self.meter.write_volume_metrics(&mut page);
+        self.allocation.write_metrics(&mut page);
         page.finish()
     }
 

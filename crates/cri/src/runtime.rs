@@ -48,10 +48,11 @@ impl ContainerRuntime for CriRuntime {
 
     async fn pods(&self) -> Result<Vec<HeldPod>> {
         self.name().await?;
+        self.pinning.begin().await?;
         let (mut pods, enforcement, logs) = (self.observer.pods().await?, self.enforcement().await?, self.logs.clone());
         let (logged, cgroups) =
             blocking(move || (logs.pods(), enforcement.cgroups.as_ref().map(PodCgroups::pods).transpose())).await;
-        let nameless = cgroups?.into_iter().flatten().chain(self.actuated.pods());
+        let nameless = cgroups?.into_iter().flatten().chain(self.actuated.pods()).chain(self.allocation.pods());
         for pod in logged?.into_iter().chain(nameless.map(|uid| PodRef { uid, ..PodRef::default() })) {
             pods.entry(pod.uid.clone()).or_insert(HeldPod { pod, ..HeldPod::default() });
         }
@@ -66,18 +67,24 @@ impl ContainerRuntime for CriRuntime {
         if self.shutting_down.load(Ordering::Relaxed) {
             return Err(Error::rejected("NodeShutdown", "Pod was rejected as the node is shutting down."));
         }
-        self.host.devices.admit(pod)?;
-        self.host.admission.admit(pod)
+        self.host.admission.admit(pod)?;
+        self.allocation.devices().admit(pod)
     }
 
     async fn prepare(&self, pod: &Arc<Pod>) -> Result<()> {
         element(pod.uid())?;
+        self.allocation.prepare(pod).await?;
         self.actuated.adopt(pod);
         let resizing = pod.declared_containers().any(|container| self.actuated.differs(pod, container));
         self.on_cgroup(pod, move |cgroups, pod, limits| Ok(cgroups.ensure(pod, limits, resizing)?)).await
     }
 
+    fn leaving(&self, pod: &PodRef) {
+        self.allocation.leaving(&pod.uid);
+    }
+
     async fn release(&self, pod: &PodRef) -> Result<()> {
+        self.allocation.release(&pod.uid).await?;
         let (enforcement, uid) = (self.enforcement().await?, element(&pod.uid)?.to_owned());
         let _turn = self.cgroup_turns.acquire().await;
         Ok(blocking(move || enforcement.cgroups.as_ref().map_or(Ok(()), |cgroups| cgroups.remove(&uid))).await?)
@@ -156,6 +163,7 @@ impl ContainerRuntime for CriRuntime {
         policy
             .resizes_swap(granted, desired)
             .then(|| "In-place resize of containers with swap is not supported.".into())
+            .or_else(|| self.allocation.resize_obstacle(granted, desired))
     }
 
     async fn resize(&self, pod: &Arc<Pod>, containers: &[(String, ContainerId)]) -> Result<()> {

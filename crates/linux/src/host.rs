@@ -18,7 +18,6 @@ use ferrolet_storage::{During, FileError, PodDirs, Result, make_dirs};
 use crate::{
     admission::HostAdmission,
     cgroups::{CgroupDriver, CgroupMount, PodCgroups},
-    devices::{self, DeviceResources},
     files,
     machine::{self, Disk, Size},
     spec::{self, Dns, DnsSettings, HostName, Namespaces, ResourcePolicy, ResourceSettings, Scope, SecurityPolicy},
@@ -86,8 +85,6 @@ pub struct Host {
     pub settings: HostSettings,
     /// The pods that it refuses.
     pub admission: HostAdmission,
-    /// The resources that no pod can be given.
-    pub devices: DeviceResources,
     /// What it adds to security contexts.
     pub security: SecurityPolicy,
     /// Its cgroup file system.
@@ -118,7 +115,6 @@ impl Host {
         let subuid = files::unless_missing(files::read("/etc/subuid"))?.unwrap_or_default();
         Ok(Self {
             admission: admission.map_err(FileError::Invalid)?,
-            devices: DeviceResources::read(devices::CHECKPOINT.as_ref())?,
             security: SecurityPolicy {
                 seccomp_default: settings.seccomp_default,
                 seccomp_directory: settings.root_dir.join("seccomp"),

@@ -6,7 +6,6 @@
 mod address;
 mod admission;
 pub mod cgroups;
-mod devices;
 mod exit;
 mod files;
 mod host;
@@ -22,7 +21,6 @@ mod user_namespace;
 
 pub use address::{AddressError, node_ips};
 pub use admission::HostAdmission;
-pub use devices::DeviceResources;
 pub use exit::ExitWatch;
 pub use host::{Enforcement, Host, HostSettings};
 pub use user_namespace::{IdMapping, IdMappings};

@@ -1,8 +1,16 @@
 //! A runtime on a real socket whose answers a test scripts, and a backend on a temporary directory that talks to it.
 
-use std::{collections::HashMap, convert::Infallible, fs, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::Bytes;
+use ferrolet_allocation::Allocation;
 use ferrolet_backend::{Listener, NodeBackend, Notifier};
 use ferrolet_cri::{CriRuntime, CriSettings, api::*};
 use ferrolet_linux::HostSettings;
@@ -43,6 +51,11 @@ impl Node {
 
     /// Nothing listens on the socket yet.
     pub fn down(request_timeout: Duration) -> Self {
+        Self::allocating(request_timeout, |root| Allocation::plain(root).unwrap())
+    }
+
+    /// As [`Self::down`], with the allocation that `open` makes in the agent's directory.
+    pub fn allocating(request_timeout: Duration, open: fn(&Path) -> Arc<Allocation>) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let path = |name: &str| directory.path().join(name);
         fs::create_dir(path("cgroup")).unwrap();
@@ -59,7 +72,9 @@ impl Node {
             host,
             ..CriSettings::default()
         };
-        let runtime = CriRuntime::new(settings, Arc::new(Directories::new(path("root"), Owners::Agent))).unwrap();
+        let runtime =
+            CriRuntime::new(settings, Arc::new(Directories::new(path("root"), Owners::Agent)), open(&path("root")))
+                .unwrap();
         let (sender, news) = mpsc::unbounded_channel();
         runtime.connect(Notifier::new(Arc::new(News(sender))));
         let node = Self { runtime, container: Arc::default(), script: Arc::default(), news, directory };
@@ -79,8 +94,9 @@ impl Node {
         self.on(|_: RemoveContainerRequest| Ok(Empty {}));
         let container = self.container.clone();
         self.on(move |_: ListContainersRequest| {
-            let listed = |ContainerStatus { id, state, labels, .. }| Container {
+            let listed = |ContainerStatus { id, state, labels, metadata, .. }| Container {
                 id,
+                metadata,
                 state,
                 labels,
                 pod_sandbox_id: "box".into(),

@@ -6,6 +6,7 @@ mod fake;
 mod garbage;
 mod health;
 mod observing;
+mod pinning;
 mod starting;
 
 use ferrolet_backend::{ContainerSpec, Image, PodExt, SandboxSpec, api::Pod};

@@ -11,7 +11,7 @@ use ferrolet_linux::{
 };
 
 use super::report::Report;
-use crate::kubelet::translate;
+use crate::kubelet::{allocation, translate};
 
 /// Volumes use `openat2`, and `statx`'s mount IDs.
 const OLDEST_KERNEL: (u32, u32) = (5, 8);
@@ -28,6 +28,7 @@ pub fn examine(settings: &Settings, report: &mut Report) -> Option<HostAdmission
         let version = if cgroups.is_unified() { 2 } else { 1 };
         report.fact(format_args!("Host:        Linux {}, cgroup v{version}", system.kernel_version));
     }
+    report.require(allocation::policies(settings), START);
     if settings.cgroups.fail_swap_on {
         report.require(startup::refuse_swap(), START);
     }

@@ -1,5 +1,6 @@
 //! The kubelet: a node over a CRI runtime on this machine.
 
+pub mod allocation;
 mod housekeeping;
 mod shutdown;
 pub mod static_pods;
@@ -37,6 +38,7 @@ async fn run(settings: Box<Settings>) -> Result<()> {
     let name = settings.node.hostname_override.clone().unwrap_or_else(machine::host_name);
     // What can be wrong in the settings is found before anything on the machine is changed.
     let mut node_settings = translate::node(&settings, &name)?;
+    let policies = allocation::policies(&settings)?;
     let lock = settings.process.lock_file.as_deref().map(LockFile::acquire).transpose()?;
     let (client, certificates) = connect(&settings, &name).await?.unzip();
     let server = Server::bind(translate::server(&settings, &name)?).await?;
@@ -44,7 +46,8 @@ async fn run(settings: Box<Settings>) -> Result<()> {
 
     let plugins = Registry::default();
     let volumes = HostVolumes::new(translate::volumes(&settings, &Size::read()?))?;
-    let runtime = Arc::new(CriRuntime::new(translate::runtime(&settings), Arc::new(volumes))?);
+    let allocation = allocation::open(&settings, &name, policies, client.clone())?;
+    let runtime = Arc::new(CriRuntime::new(translate::runtime(&settings), Arc::new(volumes), allocation.clone())?);
     node_settings.static_sources = static_pods::sources(&settings, &name, &runtime)?;
     tracing::info!(node = name, version = env!("CARGO_PKG_VERSION"), standalone = client.is_none(), "starting");
     let node = Node::new(Backend::Containers(runtime.clone()), client.clone(), Some(server), node_settings);

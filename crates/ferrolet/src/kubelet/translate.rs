@@ -74,7 +74,7 @@ fn reservations(settings: &Settings) -> impl Iterator<Item = (&String, &Quantity
 }
 
 /// All that pods cannot ask for: the reservations, and the margins that hard eviction keeps free.
-fn withheld(settings: &Settings) -> Vec<(String, Reservation)> {
+pub fn withheld(settings: &Settings) -> Vec<(String, Reservation)> {
     let counts = !settings.cgroups.allocatable_ignores_eviction;
     let hard = settings.eviction.thresholds.iter().filter(|threshold| counts && threshold.grace_period.is_none());
     let margins = hard.filter_map(|threshold| {
@@ -138,7 +138,7 @@ pub fn server(settings: &Settings, name: &str) -> Result<ServerSettings> {
 }
 
 pub fn volumes(settings: &Settings, size: &Size) -> VolumeSettings {
-    let allocatable = ferrolet_heartbeat::allocatable(&size.capacity(), &withheld(settings));
+    let allocatable = ferrolet_heartbeat::allocatable(&size.capacity(), &Default::default(), &withheld(settings));
     let memory = allocatable.get(MEMORY).map(|memory| ferrolet_rules::resources::amount(MEMORY, memory));
     let allocatable_memory = memory.and_then(|bytes| u64::try_from(bytes).ok());
     VolumeSettings { root: settings.root_dir.clone(), allocatable_memory, ..Default::default() }
@@ -185,6 +185,7 @@ fn host(settings: &Settings) -> HostSettings {
         reserved,
         resources: ResourceSettings {
             cpu_quota: groups.cpu_cfs_quota,
+            unthrottled_exclusive_cpus: settings.managers.unthrottled,
             pod_pids_limit: groups.pod_pids_limit.and_then(|limit| limit.try_into().ok()),
             single_process_oom_kill: groups.single_process_oom_kill,
             limited_swap: groups.limited_swap,

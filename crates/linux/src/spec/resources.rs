@@ -9,7 +9,7 @@ use ferrolet_backend::{
 };
 use ferrolet_rules::{
     resize::{Actuation, actuation_of},
-    resources::{Amounts, Bound, CPU, MEMORY, Qos, amounts, is_limited},
+    resources::{Amounts, Bound, CPU, MEMORY, Qos, amounts, exclusive_cpus, is_limited},
 };
 
 use crate::machine::Size;
@@ -21,6 +21,8 @@ const PROTECTED_OOM_SCORE: i64 = -997;
 pub struct ResourceSettings {
     /// `cpuCFSQuota`: whether CPU limits are enforced.
     pub cpu_quota: bool,
+    /// Whether some containers have exclusive CPUs, and so need no quota.
+    pub unthrottled_exclusive_cpus: bool,
     /// `cpuCFSQuotaPeriod`.
     pub cpu_period: Duration,
     /// `podPidsLimit`, if positive.
@@ -35,6 +37,7 @@ impl Default for ResourceSettings {
     fn default() -> Self {
         Self {
             cpu_quota: true,
+            unthrottled_exclusive_cpus: false,
             cpu_period: Duration::from_millis(100),
             pod_pids_limit: None,
             single_process_oom_kill: false,
@@ -108,7 +111,7 @@ impl ResourcePolicy {
     /// The limits of a pod's cgroup (`ResourceConfigForPod`).
     pub fn pod(&self, pod: &Pod) -> Limits {
         let mut limits = Bound::Limit.of_pod(pod);
-        limits.retain(|name, _| is_limited(pod, name));
+        limits.retain(|name, _| is_limited(pod, name) && !(name == CPU && self.is_pod_unthrottled(pod)));
         let requests = Bound::Request.of_pod(pod);
         let limits = self.limits(requests.get(CPU).copied(), |name| limits.get(name).copied(), &requests);
         // Overhead earns a best-effort pod nothing.
@@ -124,7 +127,8 @@ impl ResourcePolicy {
             |total: &Amounts, name: &str| Some(total.get(name)? - extra(name).unwrap_or(0)).filter(|own| *own > 0);
         let (requests, limits) = (Bound::Request.of_pod(pod), Bound::Limit.of_pod(pod));
         let plain = |limits| Limits { huge_pages: Vec::new(), ..limits };
-        let sum = plain(self.limits(own(&requests, CPU), |name| own(&limits, name), &Amounts::new()));
+        let mut sum = plain(self.limits(own(&requests, CPU), |name| own(&limits, name), &Amounts::new()));
+        sum.cpu_quota.take_if(|_| self.is_pod_unthrottled(pod));
         (overhead.is_some().then(|| plain(self.limits(extra(CPU), extra, &Amounts::new()))), sum)
     }
 
@@ -136,7 +140,8 @@ impl ResourcePolicy {
         let requested = own.and_then(|own| own.requests.as_ref()).is_some_and(|requests| requests.contains_key(CPU));
         let request = if requested { Bound::Request.of(own, CPU) } else { limit(CPU) };
         let lists = [shared, own].into_iter().flatten().filter_map(|resources| resources.limits.as_ref());
-        let limits = self.limits(request, limit, &lists.flat_map(amounts).collect());
+        let mut limits = self.limits(request, limit, &lists.flat_map(amounts).collect());
+        limits.cpu_quota.take_if(|_| self.is_unthrottled(pod, container));
 
         let mut unified = BTreeMap::new();
         if self.unified && !self.settings.single_process_oom_kill {
@@ -161,6 +166,14 @@ impl ResourcePolicy {
         self.unified
             && self.limits_swap
             && granted.declared_containers().zip(desired.declared_containers()).any(changes)
+    }
+
+    fn is_unthrottled(&self, pod: &Pod, container: &Container) -> bool {
+        self.settings.unthrottled_exclusive_cpus && exclusive_cpus(pod, container) > 0
+    }
+
+    fn is_pod_unthrottled(&self, pod: &Pod) -> bool {
+        pod.declared_containers().any(|container| self.is_unthrottled(pod, container))
     }
 
     fn limits(&self, cpu_request: Option<i64>, limit: impl Fn(&str) -> Option<i64>, pages: &Amounts) -> Limits {
