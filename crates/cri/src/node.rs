@@ -35,6 +35,7 @@ pub const FEATURES: &[Feature] = &[
     Feature::HostPathVolumes,
     Feature::PersistentVolumes,
     Feature::CsiVolumes,
+    Feature::ResourceClaims,
     Feature::Resize,
     Feature::HostAccess,
     Feature::UserNamespaces,

@@ -1,6 +1,4 @@
-//! The machine: what the agent requires of it at the start, and what else on it talks to a kubelet.
-
-use std::{fs, os::unix::fs::FileTypeExt, path::Path};
+//! The machine: what the agent requires of it at the start.
 
 use ferrolet_config::Settings;
 use ferrolet_linux::{
@@ -35,21 +33,6 @@ pub fn examine(settings: &Settings, report: &mut Report) -> Option<HostAdmission
     if settings.process.protect_kernel_defaults {
         report.require(startup::tune_kernel(true), START);
     }
-    // This directory does not follow --root-dir.
-    for plugin in sockets(Path::new("/var/lib/kubelet/device-plugins")).filter(|name| name != "kubelet.sock") {
-        let remedy = "Keep the stock kubelet here: pods that ask for devices would be refused, and running ones would lose theirs at a restart.";
-        report.danger(format_args!("device plugin {plugin} would not be used"), remedy);
-    }
-    for plugin in sockets(&settings.root_dir.join("plugins_registry")) {
-        let remedy = "Keep pods that need its volumes or devices off this node.";
-        report.caution(format_args!("plugin {plugin} would not be registered"), remedy);
-    }
     let admission = HostAdmission::new(&host.allowed_unsafe_sysctls, &system.kernel_version, machine::has_apparmor());
     report.require(admission.map_err(anyhow::Error::msg), START)
-}
-
-fn sockets(directory: &Path) -> impl Iterator<Item = String> + use<> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let sockets = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_socket()));
-    sockets.map(|entry| entry.file_name().to_string_lossy().into_owned())
 }

@@ -1,6 +1,7 @@
 //! The kubelet: a node over a CRI runtime on this machine.
 
 pub mod allocation;
+mod holdings;
 mod housekeeping;
 mod shutdown;
 pub mod static_pods;
@@ -44,7 +45,7 @@ async fn run(settings: Box<Settings>) -> Result<()> {
     let server = Server::bind(translate::server(&settings, &name)?).await?;
     prepare_machine(&settings).await?;
 
-    let plugins = Registry::default();
+    let mut plugins = Registry::default();
     let volumes = HostVolumes::new(translate::volumes(&settings, &Size::read()?))?;
     let allocation = allocation::open(&settings, &name, policies, client.clone())?;
     let runtime = Arc::new(CriRuntime::new(translate::runtime(&settings), Arc::new(volumes), allocation.clone())?);
@@ -52,6 +53,8 @@ async fn run(settings: Box<Settings>) -> Result<()> {
     tracing::info!(node = name, version = env!("CARGO_PKG_VERSION"), standalone = client.is_none(), "starting");
     let node = Node::new(Backend::Containers(runtime.clone()), client.clone(), Some(server), node_settings);
     node.control().add_metrics(move |page| certificates.iter().flatten().for_each(|renewal| renewal.write(page)));
+    let holdings = holdings::Holdings { control: node.control(), allocation: allocation.clone() };
+    allocation.devices().serve(Arc::new(holdings), &mut plugins)?;
     tokio::spawn(plugins.watch(&settings.root_dir)?);
     housekeeping::start(&settings, &name, client.as_ref(), node.control(), runtime.clone()).await;
     if !settings.shutdown_periods.is_empty() {

@@ -1,0 +1,26 @@
+//! What device plugins and the pod-resources API see of the node.
+
+use std::sync::Arc;
+
+use ferrolet_allocation::Allocation;
+use ferrolet_devices::{NodeState, Pinned};
+use ferrolet_node::{NodeControl, api::Pod};
+
+pub struct Holdings {
+    pub control: NodeControl,
+    pub allocation: Arc<Allocation>,
+}
+
+impl NodeState for Holdings {
+    fn active_pods(&self, chosen: &dyn Fn(&Pod) -> bool) -> Vec<Arc<Pod>> {
+        self.control.pods_where(chosen).into_iter().filter(|it| it.active).map(|it| it.pod).collect()
+    }
+
+    fn pinned(&self, pod: &str, container: &str) -> Pinned {
+        self.allocation.pinned(pod, container)
+    }
+
+    fn pinnable(&self) -> Pinned {
+        self.allocation.pinnable()
+    }
+}
