@@ -18,10 +18,11 @@ pub struct Options {
 }
 
 pub fn run(options: &Options, agent: &Agent) -> Result<()> {
-    println!("==> Starting a private cluster: etcd, API server, scheduler, controllers, registry, containerd");
+    println!("==> Starting a private cluster: etcd, API server, scheduler, controllers, registry");
     let cluster = Cluster::up()?;
+    cluster.use_runtime(agent.runtime())?;
 
-    println!("==> Starting {} as its node", agent.program().display());
+    println!("==> Starting {} as its node, on the runtime {}", agent.program().display(), agent.runtime().name());
     cluster.start_agent(agent)?;
     show(&cluster, &["get", "nodes", "--output=wide"])?;
 

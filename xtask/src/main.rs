@@ -11,9 +11,9 @@ use std::env;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use clap::{Parser, Subcommand};
-use ferrolet_testbed::{Agent, require_root};
+use ferrolet_testbed::{Agent, Runtime, require_root};
 
 /// Runs ferrolet in a private cluster. Every task but `package` needs root, and installs the programs that are missing.
 #[derive(Parser)]
@@ -22,6 +22,9 @@ struct Arguments {
     /// Use this agent instead of building ferrolet: a program's path, or `stock` for the stock kubelet
     #[arg(long, global = true, value_name = "PATH")]
     agent: Option<PathBuf>,
+    /// Use only this runtime, `containerd` or `builtin`. Otherwise test and bench use both, and the rest containerd
+    #[arg(long, global = true, value_name = "NAME")]
+    runtime: Option<Runtime>,
     #[command(subcommand)]
     task: Task,
 }
@@ -50,23 +53,28 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(Arguments { agent, task }: Arguments) -> Result<()> {
+fn run(Arguments { agent, runtime, task }: Arguments) -> Result<()> {
     let allowed = if matches!(task, Task::Package(_)) { Ok(()) } else { require_root() };
     allowed.map_err(|why| {
         let arguments = env::args().skip(1).collect::<Vec<_>>().join(" ");
         anyhow!("{why}. Run:\n\n    sudo env \"PATH=$PATH\" \"HOME=$HOME\" cargo xtask {arguments}\n")
     })?;
+    let is_stock = agent.as_deref() == Some("stock".as_ref());
+    ensure!(!is_stock || runtime != Some(Runtime::Builtin), "the stock kubelet has no built-in runtime");
+    let runtime = runtime.or(is_stock.then_some(Runtime::Containerd));
     let given_or_built = |options| Agent::at(agent.clone().map_or_else(|| cargo::build_agent(options), Ok)?);
     match task {
-        Task::Demo(options) => demo::run(&options, &given_or_built(&["--package=ferrolet"])?),
-        Task::VmTest(options) => vm_test::run(&options, agent),
+        Task::Demo(options) => {
+            demo::run(&options, &given_or_built(&["--package=ferrolet"])?.on(runtime.unwrap_or_default()))
+        }
+        Task::VmTest(options) => vm_test::run(&options, agent, runtime.unwrap_or_default()),
         Task::Package(options) => package::run(&options, agent),
-        Task::Test(options) => test::run(&options, agent),
+        Task::Test(options) => test::run(&options, agent, runtime),
         Task::Bench(options) => {
             if agent.is_none() && options.needs_example() {
                 cargo::build(&["--package=ferrolet-node", "--example=jobs", "--release"])?;
             }
-            bench::run(&options, &given_or_built(&["--package=ferrolet", "--release"])?)
+            bench::run(&options, &given_or_built(&["--package=ferrolet", "--release"])?, runtime)
         }
     }
 }

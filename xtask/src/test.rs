@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use ferrolet_testbed::Agent;
+use ferrolet_testbed::{Agent, Runtime};
 
 use crate::cargo;
 
@@ -19,16 +19,25 @@ pub struct Options {
     harness: Vec<String>,
 }
 
-pub fn run(options: &Options, agent: Option<PathBuf>) -> Result<()> {
+pub fn run(options: &Options, agent: Option<PathBuf>, runtime: Option<Runtime>) -> Result<()> {
     // Both commands select the workspace and some tests, so they agree on features and compile each dependency once.
     let tests = if options.e2e { "--test=e2e" } else { "--tests" };
     let agent = agent.map_or_else(|| cargo::build_agent(&["--workspace", "--bins", tests]), Ok)?;
     let checked = Agent::at(&agent)?;
 
-    let mut test = cargo::command();
-    test.args(["test", "--workspace", "--no-fail-fast"]).args(options.e2e.then_some(tests));
-    test.arg("--").args(&options.filter).args(&options.harness);
-    test.env("FERROLET_E2E_AGENT", if checked.is_stock() { &agent } else { checked.program() });
-    ensure!(test.status().context("cannot run cargo")?.success(), "tests failed");
+    let command = |only_e2e: bool, runtime: Runtime| {
+        let mut test = cargo::command();
+        test.args(["test", "--workspace", "--no-fail-fast"]).args(only_e2e.then_some("--test=e2e"));
+        test.arg("--").args(&options.filter).args(&options.harness);
+        test.env("FERROLET_E2E_AGENT", if checked.is_stock() { &agent } else { checked.program() });
+        test.env("FERROLET_E2E_RUNTIME", runtime.name());
+        test
+    };
+    let mut passed = command(options.e2e, runtime.unwrap_or_default()).status().context("cannot run cargo")?.success();
+    if runtime.is_none() {
+        eprintln!("==> A sample of the end-to-end suite, on the built-in runtime");
+        passed &= command(true, Runtime::Builtin).env("FERROLET_E2E_SAMPLE", "1").status()?.success();
+    }
+    ensure!(passed, "tests failed");
     Ok(())
 }

@@ -7,7 +7,9 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use crate::object::{merge, ready};
-use crate::{AGENT, AGENT_CONFIG, AGENT_PORT, CA_FILE, Cluster, MANIFESTS, NODE, NODE_IP, NODE_PATH};
+use crate::{AGENT, AGENT_CONFIG, AGENT_PORT, CA_FILE, Cluster, MANIFESTS, NODE, NODE_IP, NODE_PATH, Runtime};
+
+const BUILTIN_FLAG: &str = "--container-runtime-endpoint=builtin";
 
 /// An agent program, with the configuration and flags to start it with.
 #[derive(Clone, Debug)]
@@ -46,6 +48,20 @@ impl Agent {
     /// The same agent with these `KubeletConfiguration` fields merged in. A null removes a field.
     pub fn with_config(&self, fields: Value) -> Self {
         Self { config: merge(self.config.clone(), fields), ..self.clone() }
+    }
+
+    /// The same agent on this runtime.
+    pub fn on(&self, runtime: Runtime) -> Self {
+        let others = self.flags.iter().filter(|flag| *flag != BUILTIN_FLAG).cloned();
+        Self {
+            flags: others.chain((runtime == Runtime::Builtin).then(|| BUILTIN_FLAG.into())).collect(),
+            ..self.clone()
+        }
+    }
+
+    /// What runs its containers.
+    pub fn runtime(&self) -> Runtime {
+        if self.flags.iter().any(|flag| flag == BUILTIN_FLAG) { Runtime::Builtin } else { Runtime::Containerd }
     }
 
     /// The same agent with one more flag.

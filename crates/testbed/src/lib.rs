@@ -28,6 +28,7 @@ pub use client::{Api, Change, Client, Response, Watch};
 pub use cluster::Cluster;
 pub use guest::{GUEST_IP, GUEST_PACKAGE};
 pub use process::{Output, Process};
+pub use runtime::Runtime;
 pub use sandbox::require_root;
 pub use service::{AGENT, API_SERVER, CONTAINERD, CONTROL_PLANE, Service};
 pub use tools::prometheus;

@@ -1,10 +1,41 @@
-//! containerd and the pod network.
+//! The container runtimes and the pod network.
 
-use anyhow::Result;
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use crate::images::PAUSE;
 use crate::{CNI_CONFIG, CONTAINERD, Cluster};
+
+/// What runs the node's containers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Runtime {
+    /// containerd, with runc.
+    #[default]
+    Containerd,
+    /// ferrolet's own, with crun.
+    Builtin,
+}
+
+impl Runtime {
+    /// Its name on a command line.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Containerd => "containerd",
+            Self::Builtin => "builtin",
+        }
+    }
+}
+
+impl FromStr for Runtime {
+    type Err = anyhow::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let named = [Self::Containerd, Self::Builtin].into_iter().find(|runtime| runtime.name() == name);
+        named.context("the runtimes are containerd and builtin")
+    }
+}
 
 pub(crate) fn start(cluster: &Cluster) -> Result<()> {
     cluster.restore_pod_network()?;
@@ -47,6 +78,29 @@ impl Cluster {
             return Ok(());
         }
         self.write(CNI_CONFIG, network)
+    }
+
+    /// Leaves only this runtime running, and lets it go on if it was frozen.
+    pub fn use_runtime(&self, runtime: Runtime) -> Result<()> {
+        let containerd = self.service(CONTAINERD);
+        if runtime == Runtime::Builtin {
+            self.signal_supervisor("CONT")?;
+            return containerd.stop();
+        }
+        containerd.thaw()?;
+        containerd.start()?;
+        self.wait_for_containerd()
+    }
+
+    /// Sends a signal, such as `STOP`, to the supervisor of the agent's built-in runtime, if there is one just now.
+    pub fn signal_supervisor(&self, signal: &str) -> Result<()> {
+        let find = "grep -las '__supervis[e]./var/lib/kubelet/builtin' /proc/[0-9]*/cmdline | cut -d/ -f3";
+        self.shell(&format!("for pid in $({find}); do kill -{signal} $pid || true; done")).map(drop)
+    }
+
+    /// Runs a script where the agent runs, which is the guest if there is one.
+    pub fn shell(&self, script: &str) -> Result<String> {
+        if self.has_guest() { self.in_guest(script) } else { self.run(self.command("sh").args(["-c", script])) }
     }
 
     /// Waits until containerd answers.

@@ -84,6 +84,11 @@ impl Service<'_> {
         self.wait().map(drop)
     }
 
+    /// Does what Ctrl-C would, and does not wait.
+    pub fn interrupt(&self) -> Result<()> {
+        self.signal(Signal::INT)
+    }
+
     /// Ends it as a crash would.
     pub fn kill(&self) -> Result<()> {
         self.signal(Signal::KILL)?;

@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: the same measurements of two agents, each on a fresh cluster, side by side.
+//! `cargo xtask bench`: the same measurements of the stock kubelet and of the agent on each runtime, side by side.
 //!
 //! A part is a function that adds rows to a [`Run`]. To measure a new feature, add a row to a part or a part to
 //! [`PARTS`]. In every row, less is better.
@@ -11,7 +11,7 @@ mod usage;
 mod virtual_nodes;
 
 use anyhow::{Context, Result};
-use ferrolet_testbed::Agent;
+use ferrolet_testbed::{Agent, Runtime};
 use serde_json::{Value, json};
 
 use self::run::{Row, Run};
@@ -64,29 +64,44 @@ impl Options {
     }
 }
 
-pub fn run(options: &Options, agent: &Agent) -> Result<()> {
-    let ours = measure(agent, options.parts())?;
+pub fn run(options: &Options, agent: &Agent, only: Option<Runtime>) -> Result<()> {
     let compared: Vec<Part> = options.parts().iter().copied().filter(|part| part.name != VIRTUAL).collect();
-    let stock = if compared.is_empty() { Vec::new() } else { measure(&Agent::stock(), &compared)? };
-    let rows = ours.iter().map(|ours| (stock.iter().find(|row| row.name == ours.name).map(|row| row.value), ours));
+    let first = only.unwrap_or_default();
+    let on = |runtime| match only.is_none_or(|only| only == runtime) {
+        true => measure(&agent.on(runtime), if runtime == first { options.parts() } else { &compared }),
+        false => Ok(Vec::new()),
+    };
+    let columns = [on(Runtime::Containerd)?, on(Runtime::Builtin)?, measure(&Agent::stock(), &compared)?];
+    let values =
+        |row: &Row| columns.each_ref().map(|rows| rows.iter().find(|it| it.name == row.name).map(|it| it.value));
+    let rows = &columns[usize::from(first == Runtime::Builtin)];
     if options.json {
-        let row = |(stock, ours): (Option<f64>, &Row)| json!({"name": ours.name, "unit": ours.unit, "stock": stock, "agent": ours.value});
-        println!("{:#}", rows.map(row).collect::<Value>());
+        let row = |row: &Row| {
+            let [agent, builtin, stock] = values(row);
+            json!({"name": row.name, "unit": row.unit, "stock": stock, "agent": agent, "builtin": builtin})
+        };
+        println!("{:#}", rows.iter().map(row).collect::<Value>());
         return Ok(());
     }
-    println!("{:56}{:>10}{:>10}{:>13}", "", "stock", "agent", "stock/agent");
-    for (stock, ours) in rows {
-        let label = format!("{} ({})", ours.name, ours.unit);
-        let ratio =
-            stock.filter(|_| ours.value > 0.0).map_or("-".into(), |stock| format!("{:.1}x", stock / ours.value));
-        let stock = stock.map_or("-".into(), |stock| format!("{stock:.1}"));
-        println!("{label:56}{stock:>10}{:10.1}{ratio:>13}", ours.value);
+    println!("{:56}{:>10}{:>10}{:>10}{:>13}{:>15}", "", "stock", "agent", "builtin", "stock/agent", "stock/builtin");
+    for row in rows {
+        let (label, [agent, builtin, stock]) = (format!("{} ({})", row.name, row.unit), values(row));
+        let [by_agent, by_builtin] = [agent, builtin].map(|ours| match (stock, ours) {
+            (Some(stock), Some(ours)) if ours > 0.0 => format!("{:.1}x", stock / ours),
+            _ => "-".into(),
+        });
+        let [stock, agent, builtin] =
+            [stock, agent, builtin].map(|value| value.map_or("-".into(), |it| format!("{it:.1}")));
+        println!("{label:56}{stock:>10}{agent:>10}{builtin:>10}{by_agent:>13}{by_builtin:>15}");
     }
     Ok(())
 }
 
 fn measure(agent: &Agent, parts: &[Part]) -> Result<Vec<Row>> {
-    eprintln!("==> Measuring {}", agent.program().display());
+    if parts.is_empty() {
+        return Ok(Vec::new());
+    }
+    eprintln!("==> Measuring {}, on the runtime {}", agent.program().display(), agent.runtime().name());
     let mut run = Run::start(agent)?;
     for part in parts {
         (part.measure)(&mut run, part.size).with_context(|| format!("in the {} part", part.name))?;

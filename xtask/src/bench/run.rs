@@ -30,6 +30,7 @@ impl Run {
     /// Starts a cluster and the agent, and takes the measurements that every run has.
     pub fn start(agent: &Agent) -> Result<Self> {
         let cluster = Cluster::up()?;
+        cluster.use_runtime(agent.runtime())?;
         let pods = cluster.api().watch(&format!("{NAMESPACE}/pods"))?.with_patience(PATIENCE);
         let nodes = cluster.api().watch("/api/v1/nodes")?;
         let mut run = Self { pods, cluster, rows: Vec::new() };

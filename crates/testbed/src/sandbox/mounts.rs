@@ -17,13 +17,14 @@ use crate::{NODE, NODE_IP};
 const COPY_ON_WRITE: [&str; 4] = ["/etc", "/opt", "/usr/libexec", "/var/lib"];
 
 /// These start empty, on the disk of the state directory.
-const OWN_DIRECTORIES: [&str; 8] = [
+const OWN_DIRECTORIES: [&str; 9] = [
     "/etc/cni",
     "/etc/containerd",
     "/etc/kubernetes",
     "/opt/cni",
     "/var/lib/cni",
     "/var/lib/containerd",
+    "/var/lib/ferrolet-run",
     "/var/lib/kubelet",
     "/var/log",
 ];

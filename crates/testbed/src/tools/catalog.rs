@@ -80,6 +80,7 @@ pub(super) const TOOLS: &[Tool] = &[
             },
         ],
     },
+    Tool { name: "crun", programs: &["crun"], suits: |_| true, sources: &[DebianInstalled("crun")] },
     Tool {
         name: "registry",
         programs: &["docker-registry"],
@@ -104,7 +105,7 @@ pub(super) const DEBOOTSTRAP: Tool = Tool {
 
 pub(super) const CNI_PLUGINS: Tool = Tool {
     name: "cni-plugins",
-    programs: &["bridge", "host-local", "loopback", "portmap"],
+    programs: &["bridge", "host-local", "loopback", "portmap", "ptp"],
     suits: |_| true,
     sources: &[
         DebianUnpacked("containernetworking-plugins"),

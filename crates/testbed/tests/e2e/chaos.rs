@@ -23,6 +23,9 @@ const PODS_AT_ONCE: usize = 6;
 const SPARE_DESCRIPTORS: usize = 4;
 const SPARE_MEMORY_KIB: u64 = 4096;
 
+/// Stands for containerd, or for the supervisor of the built-in runtime.
+const RUNTIME: &str = CONTAINERD;
+
 #[derive(Clone, Copy, Debug)]
 enum Fault {
     Kill(&'static str),
@@ -31,8 +34,8 @@ enum Fault {
 
 const OTHER_FAULTS: [Fault; 5] = [
     Fault::Freeze(AGENT),
-    Fault::Kill(CONTAINERD),
-    Fault::Freeze(CONTAINERD),
+    Fault::Kill(RUNTIME),
+    Fault::Freeze(RUNTIME),
     Fault::Kill(API_SERVER),
     Fault::Freeze(API_SERVER),
 ];
@@ -147,20 +150,32 @@ impl Run<'_> {
         sleep(Duration::from_millis(random.u64(200..2500)));
         let length = Duration::from_millis(random.u64(0..1500));
         match fault {
+            Fault::Freeze(RUNTIME) if self.t.is_builtin() => {
+                cluster.signal_supervisor("STOP")?;
+                sleep(length);
+                cluster.signal_supervisor("CONT")
+            }
+            // The agent starts the next one itself.
+            Fault::Kill(RUNTIME) if self.t.is_builtin() => {
+                self.runtime_crashes.fetch_add(1, SeqCst);
+                cluster.signal_supervisor("KILL")?;
+                self.runtime_crashes.fetch_add(1, SeqCst);
+                Ok(())
+            }
             Fault::Freeze(name) => {
                 cluster.service(name).freeze()?;
                 sleep(length);
                 cluster.service(name).thaw()
             }
             Fault::Kill(name) => {
-                let count = || self.runtime_crashes.fetch_add((name == CONTAINERD).into(), SeqCst);
+                let count = || self.runtime_crashes.fetch_add((name == RUNTIME).into(), SeqCst);
                 ensure!(cluster.service(name).is_running()?, "{name} had ended by itself");
                 count();
                 cluster.service(name).kill()?;
                 sleep(length);
                 cluster.service(name).start()?;
                 match name {
-                    CONTAINERD => cluster.wait_for_containerd()?,
+                    RUNTIME => cluster.wait_for_containerd()?,
                     API_SERVER => cluster.wait_for_api_server()?,
                     _ => {}
                 }
@@ -260,6 +275,8 @@ fn lost_by_runtime(status: &Value) -> bool {
 /// The mounts, cgroups, directories and processes that pods have on the node.
 fn traces(t: &Test) -> Result<BTreeSet<String>> {
     let script = "grep -o ' /var/lib/kubelet/pods/[^ ]*' /proc/self/mountinfo
+        grep -o ' /run/\\(ferrolet\\|netns\\)/[^ ]*' /proc/self/mountinfo
+        find /var/lib/kubelet/builtin/containers /var/lib/kubelet/builtin/sandboxes -mindepth 1 -maxdepth 1
         find /sys/fs/cgroup -path '*kubepods*' -name '*pod*-*' -type d -prune
         find /var/lib/kubelet/pods /var/log/pods /var/log/containers -mindepth 1 -maxdepth 1
         grep -ls '/ou[t]/pod-' /proc/[0-9]*/cmdline

@@ -67,18 +67,17 @@ fn unused_images_are_removed(t: &Test) -> Result<()> {
     // Any disk is fuller than this.
     let eager = json!({"imageGCHighThresholdPercent": 1, "imageGCLowThresholdPercent": 0});
     t.cluster.start_agent(&t.agent.with_config(eager).with_flag("--minimum-image-ttl-duration=0s"))?;
-    let is_held = |image: &str| anyhow::Ok(words(&t.cluster.ctr(&["images", "list", "--quiet"])?).contains(&image));
-    until("the unused image to go", || Ok(!is_held(&unused)?))?;
+    until("the unused image to go", || Ok(!t.holds_image(&unused)?))?;
     until("the pass to end", || {
         Ok(!t.api.list("/api/v1/events?fieldSelector=reason=FreeDiskSpaceFailed")?.is_empty())
     })?;
-    ensure!(is_held(&used)?, "an image in use was removed");
+    ensure!(t.holds_image(&used)?, "an image in use was removed");
     Ok(())
 }
 
 fn dangling_log_links_are_removed(t: &Test) -> Result<()> {
     let pod = t.start("pod", json!({}))?;
-    let id = text(&main_of(&pod)["containerID"]).trim_start_matches("containerd://");
+    let id = t.container_id(&pod);
     let link = |id: &str| t.cluster.path(&format!("/var/log/containers/pod_{}_main-{id}.log", t.namespace));
     let lost = link(&"0".repeat(64));
     std::os::unix::fs::symlink("/var/log/pods/gone/main/0.log", &lost)?;

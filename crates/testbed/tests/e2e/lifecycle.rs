@@ -60,7 +60,7 @@ fn status_is_whole(t: &Test) -> Result<()> {
     let first = &status["containerStatuses"][0];
     assert_eq!([&first["name"], &first["image"]], ["main", BUSYBOX]);
     assert!(first["started"] == true && first["state"]["running"]["startedAt"].is_string(), "{first}");
-    assert_contains(text(&first["containerID"]), "containerd://");
+    assert_contains(text(&first["containerID"]), t.runtime_scheme());
     assert_contains(text(&first["imageID"]), "@sha256:");
 
     t.wait_event("pod", "Pulled", BUSYBOX)?;
@@ -237,9 +237,10 @@ fn deadline_ends_the_pod(t: &Test) -> Result<()> {
 fn dead_sandbox_is_replaced(t: &Test) -> Result<()> {
     let init = container("init", "echo init >>/out/log", json!({}));
     let spec = merge(sleeping(json!({})), json!({"initContainers": [init], "terminationGracePeriodSeconds": 1}));
-    let before = t.start("pod", t.sharing(spec))?;
-    for task in t.runtime_tasks(&before)?.iter().filter(|id| !text(&main_of(&before)["containerID"]).ends_with(*id)) {
-        t.cluster.ctr(&["tasks", "kill", "--signal=SIGKILL", task])?;
+    // Only then does a sandbox of the built-in runtime have a process to lose.
+    let before = t.start("pod", t.sharing(merge(spec, json!({"shareProcessNamespace": t.is_builtin()}))))?;
+    for task in t.runtime_tasks(&before)?.iter().filter(|id| *id != t.container_id(&before)) {
+        t.kill_task(&before, task)?;
     }
     let is_new = |pod: &Value| pod["status"]["podIP"] != before["status"]["podIP"];
     t.wait("pod", "running in a new sandbox", |pod| restarts(pod) == 1 && ready(pod) && is_new(pod))?;

@@ -36,7 +36,7 @@ fn registers(t: &Test) -> Result<()> {
 
     assert_eq!(status["nodeInfo"]["kernelVersion"], t.cluster.read("/proc/sys/kernel/osrelease")?.trim());
     assert_contains(text(&status["nodeInfo"]["kubeletVersion"]), "v1.34.");
-    assert_contains(text(&status["nodeInfo"]["containerRuntimeVersion"]), "containerd://");
+    assert_contains(text(&status["nodeInfo"]["containerRuntimeVersion"]), t.runtime_scheme());
     assert_eq!(condition(&node, "Ready")["reason"], "KubeletReady");
     assert_eq!(PRESSURES.map(|kind| &condition(&node, kind)["status"]), ["False"; 3]);
     Ok(())
@@ -81,7 +81,7 @@ fn registers_with_labels_and_taints(t: &Test) -> Result<()> {
 fn a_host_name_in_capitals_is_the_same_node(t: &Test) -> Result<()> {
     let rename = |name: &str| t.cluster.run(t.cluster.command("busybox").args(["hostname", name]));
     rename(&NODE.to_uppercase())?;
-    let started = t.cluster.start_agent(&t.agent);
+    let started = t.cluster.start_agent(t.agent);
     rename(NODE)?;
     started?;
     t.start("pod", json!({})).map(drop)

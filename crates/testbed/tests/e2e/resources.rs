@@ -39,8 +39,7 @@ fn assert_pod_shares(t: &Test, pod: &Value, shares: u64) -> Result<()> {
 }
 
 fn container_cgroup(t: &Test, pod: &Value) -> String {
-    let id = text(&main_of(pod)["containerID"]).trim_start_matches("containerd://");
-    if t.cluster.has_guest() { format!("cri-containerd-{id}.scope") } else { id.to_owned() }
+    t.runtime_cgroup(t.container_id(pod))
 }
 
 fn guaranteed_pod_gets_its_limits(t: &Test) -> Result<()> {

@@ -58,9 +58,10 @@ fn capabilities_can_be_added(t: &Test) -> Result<()> {
 
 fn processes_are_shared_on_request(t: &Test) -> Result<()> {
     let listing = |sharing| merge(running("ps -o args", json!({})), sharing);
-    assert!(!t.output("own", listing(json!({})))?.contains("sleep 2147483647"), "it sees its sandbox");
-    assert_contains(&t.output("pods", listing(json!({"shareProcessNamespace": true})))?, "sleep 2147483647");
-    assert_contains(&t.output("nodes", listing(json!({"hostPID": true})))?, "containerd");
+    let pause = if t.is_builtin() { "__pause" } else { "sleep 2147483647" };
+    assert!(!t.output("own", listing(json!({})))?.contains(pause), "it sees its sandbox");
+    assert_contains(&t.output("pods", listing(json!({"shareProcessNamespace": true})))?, pause);
+    assert_contains(&t.output("nodes", listing(json!({"hostPID": true})))?, "kube-apiserver");
     Ok(())
 }
 

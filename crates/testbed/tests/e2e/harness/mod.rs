@@ -1,6 +1,7 @@
 //! Runs the cases on one cluster: those that share the node side by side, then those that disturb it one at a time.
 
 mod pod;
+mod runtimes;
 mod suite;
 mod test;
 
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use anyhow::Context;
 use ferrolet_testbed::Agent;
 use libtest_mimic::{Arguments, Completion, Trial};
 
@@ -24,6 +26,10 @@ pub use self::test::Test;
 const AGENT_VARIABLE: &str = "FERROLET_E2E_AGENT";
 /// Names a Debian package of the agent, and makes the node a guest that runs it.
 const PACKAGE_VARIABLE: &str = "FERROLET_E2E_PACKAGE";
+/// `containerd`, which is the default, or `builtin`.
+const RUNTIME_VARIABLE: &str = "FERROLET_E2E_RUNTIME";
+/// If set, leaves out the cases that tell little about the runtime.
+const SAMPLE_VARIABLE: &str = "FERROLET_E2E_SAMPLE";
 /// Cases mostly wait, so there can be many more of them than cores.
 const CASES_AT_ONCE: usize = 12;
 
@@ -68,16 +74,22 @@ impl Case {
     }
 }
 
+fn agent() -> Result<Option<Agent>> {
+    let runtime = env::var(RUNTIME_VARIABLE).ok().map(|name| name.parse()).transpose().context(RUNTIME_VARIABLE)?;
+    let agent = env::var_os(AGENT_VARIABLE).map(Agent::at).transpose().context(AGENT_VARIABLE)?;
+    Ok(agent.map(|agent| agent.on(runtime.unwrap_or_default())))
+}
+
 pub fn run(areas: &[&'static [Case]]) -> ExitCode {
     let mut arguments = Arguments::from_args();
     let package = env::var_os(PACKAGE_VARIABLE).map(PathBuf::from);
     let on_guest = package.is_some();
     // A crowded guest misses containerd's own time limits, and containerd then loses exits.
     arguments.test_threads.get_or_insert(if on_guest { 1 } else { CASES_AT_ONCE });
-    let suite = match env::var_os(AGENT_VARIABLE).map(Agent::at).transpose() {
+    let suite = match agent() {
         Ok(agent) => agent.map(|agent| Arc::new(Suite::new(agent, package))),
         Err(error) => {
-            eprintln!("{AGENT_VARIABLE}: {error:#}");
+            eprintln!("{error:#}");
             return ExitCode::FAILURE;
         }
     };
@@ -86,6 +98,7 @@ pub fn run(areas: &[&'static [Case]]) -> ExitCode {
         true => crate::guest::SELECTION.iter().any(|start| case.name().starts_with(start)),
         false => !case.name().starts_with("guest::"),
     });
+    cases.retain(|case| env::var_os(SAMPLE_VARIABLE).is_none() || case.is_in_sample());
     cases.sort_by_key(|case| case.alone);
 
     let run_ignored = arguments.ignored || arguments.include_ignored;
@@ -93,7 +106,9 @@ pub fn run(areas: &[&'static [Case]]) -> ExitCode {
         let suite = suite.clone();
         let is_stock = suite.as_ref().is_some_and(|suite| suite.agent.is_stock());
         let stock_fails = case.stock_fails.filter(|_| is_stock);
+        let obstacle = suite.as_ref().and_then(|suite| case.obstacle(suite.agent.runtime()));
         let trial = Trial::ignorable_test(case.name(), move || match (suite, stock_fails) {
+            _ if let Some(why) = obstacle => Ok(Completion::ignored_with(format!("it {why}"))),
             (None, _) => Ok(Completion::ignored_with("run it with `cargo xtask test`")),
             (_, Some(why)) if !run_ignored => Ok(Completion::ignored_with(format!("the stock kubelet {why}"))),
             (Some(suite), _) => suite.run(case).map(|()| Completion::Completed).map_err(Into::into),

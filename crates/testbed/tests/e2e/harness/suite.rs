@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{OnceLock, PoisonError, RwLock};
 
 use anyhow::{Result, anyhow};
-use ferrolet_testbed::{API_SERVER, Agent, CONTAINERD, Cluster, MANIFESTS};
+use ferrolet_testbed::{API_SERVER, Agent, Cluster, MANIFESTS};
 
 use super::{Case, Test};
 
@@ -33,6 +33,7 @@ impl Suite {
     pub fn run(&self, case: &Case) -> Result<(), String> {
         let cluster = self.cluster.get_or_init(|| {
             let cluster = self.package.as_deref().map_or_else(Cluster::up, Cluster::up_with_guest)?;
+            cluster.use_runtime(self.agent.runtime())?;
             cluster.start_agent(&self.agent)?;
             Ok(cluster)
         });
@@ -54,11 +55,9 @@ impl Suite {
     }
 
     fn restore(&self, cluster: &Cluster) -> Result<()> {
-        for name in [CONTAINERD, API_SERVER] {
-            cluster.service(name).thaw()?;
-            cluster.service(name).start()?;
-        }
-        cluster.wait_for_containerd()?;
+        cluster.service(API_SERVER).thaw()?;
+        cluster.service(API_SERVER).start()?;
+        cluster.use_runtime(self.agent.runtime())?;
         cluster.wait_for_api_server()?;
         cluster.restore_pod_network()?;
         for manifest in fs::read_dir(cluster.path(MANIFESTS))? {

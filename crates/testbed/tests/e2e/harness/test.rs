@@ -4,7 +4,6 @@ use std::fmt::Write;
 use std::fs;
 use std::path::Path;
 
-use anyhow::Context;
 use ferrolet_testbed::{AGENT, Agent, Api, Cluster, MANIFESTS, Output, Watch};
 
 use super::*;
@@ -220,18 +219,6 @@ impl Test<'_> {
         let log = self.logs(name, "container=main");
         ensure!(phase("Succeeded")(&pod), "{name} failed with {} and logged {log:?}", pod["status"]);
         Ok(log?.trim().to_owned())
-    }
-
-    /// The IDs of the pod's containers and sandboxes in containerd, running or not.
-    pub fn runtime_containers(&self, pod: &Value) -> Result<Vec<String>> {
-        let filter = format!(r#"labels."io.kubernetes.pod.uid"=={}"#, uid(pod));
-        Ok(self.cluster.ctr(&["containers", "list", "--quiet", &filter])?.lines().map(String::from).collect())
-    }
-
-    /// Those of [`Self::runtime_containers`] that have a process.
-    pub fn runtime_tasks(&self, pod: &Value) -> Result<Vec<String>> {
-        let tasks = self.cluster.ctr(&["tasks", "list", "--quiet"])?;
-        Ok(self.runtime_containers(pod)?.into_iter().filter(|id| tasks.contains(id)).collect())
     }
 
     pub fn has_cgroup_v2(&self) -> bool {
