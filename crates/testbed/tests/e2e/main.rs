@@ -9,6 +9,7 @@ mod certificates;
 mod chaos;
 mod claims;
 mod configuration;
+mod cpus;
 mod devices;
 mod doctor;
 mod dra;
@@ -70,6 +71,7 @@ fn main() -> std::process::ExitCode {
         restart::CASES,
         outages::CASES,
         swap::CASES,
+        cpus::CASES,
         certificates::CASES,
         doctor::CASES,
         logging::CASES,
