@@ -13,6 +13,11 @@ pub fn start(format: LogFormat, verbosity: u32) {
         4..6 => Level::DEBUG,
         _ => Level::TRACE,
     };
+    start_at(format, own);
+}
+
+/// Starts logging what ferrolet says at this level or above.
+pub fn start_at(format: LogFormat, own: Level) {
     let journal = goes_to_journal();
     let layer = tracing_subscriber::fmt::layer().with_writer(Lines { journal }).with_target(false);
     let layer = match format {

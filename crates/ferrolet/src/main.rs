@@ -1,6 +1,7 @@
 //! The `ferrolet` program. Without a subcommand it is a kubelet.
 
 mod doctor;
+mod fleet;
 mod images;
 mod kubelet;
 mod logging;
@@ -18,6 +19,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.first().and_then(|first| first.to_str()) {
         Some("virtual") => virtual_node::main(&arguments[1..]).map(|()| ExitCode::SUCCESS),
         Some("images") => images::main(&arguments[1..]).map(|()| ExitCode::SUCCESS),
+        Some("fleet") => fleet::main(&arguments[1..]).map(|()| ExitCode::SUCCESS),
         Some("doctor") => doctor::main(arguments[1..].to_vec()),
         _ => kubelet::main(arguments).map(|()| ExitCode::SUCCESS),
     };

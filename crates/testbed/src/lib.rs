@@ -29,7 +29,7 @@ pub use cluster::Cluster;
 pub use guest::{GUEST_IP, GUEST_PACKAGE};
 pub use process::{Output, Process};
 pub use runtime::Runtime;
-pub use sandbox::require_root;
+pub use sandbox::{ADMIN_KUBECONFIG, require_root};
 pub use service::{AGENT, API_SERVER, CONTAINERD, CONTROL_PLANE, Service};
 pub use tools::prometheus;
 pub use wait::{PATIENCE, eventually, until, until_within};

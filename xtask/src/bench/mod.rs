@@ -5,6 +5,7 @@
 
 mod config;
 mod density;
+mod fleet;
 mod latency;
 mod run;
 mod usage;
@@ -24,19 +25,21 @@ struct Part {
     measure: fn(&mut Run, usize) -> Result<()>,
 }
 
-/// The part that the stock kubelet has no share in.
+/// The parts that the stock kubelet has no share in.
 const VIRTUAL: &str = "virtual";
+const FLEET: &str = "fleet";
 
-const PARTS: [Part; 4] = [
+const PARTS: [Part; 5] = [
     Part { name: "latency", size: 9, measure: latency::measure },
     Part { name: "config", size: 3, measure: config::measure },
     Part { name: "density", size: 110, measure: density::measure },
     Part { name: VIRTUAL, size: 1000, measure: virtual_nodes::measure },
+    Part { name: FLEET, size: 100, measure: fleet::measure },
 ];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The parts to run, each with an optional size [default: latency=9,config=3,density=110,virtual=1000]
+    /// The parts to run, each with an optional size [default: latency=9,config=3,density=110,virtual=1000,fleet=100]
     #[arg(long, value_delimiter = ',', value_name = "NAME[=SIZE]", value_parser = parse_part)]
     parts: Vec<Part>,
     /// Print JSON instead of a table
@@ -65,7 +68,7 @@ impl Options {
 }
 
 pub fn run(options: &Options, agent: &Agent, only: Option<Runtime>) -> Result<()> {
-    let compared: Vec<Part> = options.parts().iter().copied().filter(|part| part.name != VIRTUAL).collect();
+    let compared: Vec<Part> = options.parts().iter().copied().filter(|part| ![VIRTUAL, FLEET].contains(&part.name)).collect();
     let first = only.unwrap_or_default();
     let on = |runtime| match only.is_none_or(|only| only == runtime) {
         true => measure(&agent.on(runtime), if runtime == first { options.parts() } else { &compared }),

@@ -45,7 +45,12 @@ pub fn memory_mib(pid: u32) -> Result<f64> {
 
 /// A process's resident memory, with shared pages counted in full.
 pub fn resident_mib(pid: u32) -> Result<f64> {
-    Ok(field(&fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?, "Rss:")?.parse::<f64>()? / 1024.0)
+    rollup_mib(Path::new(&format!("/proc/{pid}")), "Rss:")
+}
+
+/// The part of a process's resident memory that is not its code: its heap, above all.
+pub fn anonymous_mib(pid: u32) -> Result<f64> {
+    rollup_mib(Path::new(&format!("/proc/{pid}")), "Anonymous:")
 }
 
 /// The memory of the agent, the runtime, its shims and the sandboxes.
@@ -64,7 +69,11 @@ pub fn overhead_mib(cluster: &Cluster) -> Result<f64> {
 }
 
 fn pss_mib(process: &Path) -> Result<f64> {
-    Ok(field(&fs::read_to_string(process.join("smaps_rollup"))?, "Pss:")?.parse::<f64>()? / 1024.0)
+    rollup_mib(process, "Pss:")
+}
+
+fn rollup_mib(process: &Path, name: &str) -> Result<f64> {
+    Ok(field(&fs::read_to_string(process.join("smaps_rollup"))?, name)?.parse::<f64>()? / 1024.0)
 }
 
 /// The word after `name`.

@@ -27,7 +27,8 @@ use crate::tools::Tools;
 use crate::{NODE, NODE_IP};
 
 /// The administrator's kubeconfig, on the node.
-pub(crate) const ADMIN_KUBECONFIG: &str = "/etc/kubernetes/admin.conf";
+/// An administrator's credentials, on the node.
+pub const ADMIN_KUBECONFIG: &str = "/etc/kubernetes/admin.conf";
 
 /// Fails with an explanation unless this process is root.
 pub fn require_root() -> Result<()> {

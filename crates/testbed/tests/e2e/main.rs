@@ -15,6 +15,7 @@ mod doctor;
 mod dra;
 mod environment;
 mod eviction;
+mod fleet;
 mod guest;
 mod harness;
 mod housekeeping;
@@ -47,6 +48,7 @@ fn main() -> std::process::ExitCode {
         // Areas with long waits go first, to overlap with the rest.
         static_pods::CASES,
         virtual_nodes::CASES,
+        fleet::CASES,
         dra::CASES,
         termination::CASES,
         lifecycle::CASES,
