@@ -22,7 +22,7 @@ use futures_util::StreamExt;
 use tokio::{sync::watch, time::timeout};
 
 use super::report::Report;
-use crate::kubelet::{static_pods, translate};
+use crate::kubelet::{runtime, static_pods, translate};
 
 const MOVE_IT: &str = "Move the pod to another node.";
 const LIST_PATIENCE: Duration = Duration::from_secs(60);
@@ -34,7 +34,8 @@ pub async fn examine(
     admission: Option<HostAdmission>,
     report: &mut Report,
 ) {
-    let survey = ferrolet_cri::survey(&translate::runtime(settings)).await.context("cannot ask the runtime");
+    report.require(runtime::refuse_undrained_change(settings), "Do that first; ferrolet would not start.");
+    let survey = runtime::survey(settings).await.context("cannot ask the runtime");
     let Some(survey) = report.require(survey, "Start the runtime, or correct containerRuntimeEndpoint.") else {
         return;
     };

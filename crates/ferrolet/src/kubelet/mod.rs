@@ -1,8 +1,9 @@
-//! The kubelet: a node over a CRI runtime on this machine.
+//! The kubelet: a node over a CRI runtime or the built-in one, on this machine.
 
 pub mod allocation;
 mod holdings;
 mod housekeeping;
+pub mod runtime;
 mod shutdown;
 pub mod static_pods;
 pub mod translate;
@@ -41,6 +42,7 @@ async fn run(settings: Box<Settings>) -> Result<()> {
     let mut node_settings = translate::node(&settings, &name)?;
     let policies = allocation::policies(&settings)?;
     let lock = settings.process.lock_file.as_deref().map(LockFile::acquire).transpose()?;
+    runtime::refuse_undrained_change(&settings)?;
     let (client, certificates) = connect(&settings, &name).await?.unzip();
     let server = Server::bind(translate::server(&settings, &name)?).await?;
     prepare_machine(&settings).await?;
@@ -48,7 +50,12 @@ async fn run(settings: Box<Settings>) -> Result<()> {
     let mut plugins = Registry::default();
     let volumes = HostVolumes::new(translate::volumes(&settings, &Size::read()?))?;
     let allocation = allocation::open(&settings, &name, policies, client.clone())?;
-    let runtime = Arc::new(CriRuntime::new(translate::runtime(&settings), Arc::new(volumes), allocation.clone())?);
+    let runtime = Arc::new(match runtime::engine(&settings).await? {
+        Some(engine) => {
+            CriRuntime::with_engine(translate::runtime(&settings), Arc::new(volumes), allocation.clone(), engine)?
+        }
+        None => CriRuntime::new(translate::runtime(&settings), Arc::new(volumes), allocation.clone())?,
+    });
     node_settings.static_sources = static_pods::sources(&settings, &name, &runtime)?;
     tracing::info!(node = name, version = env!("CARGO_PKG_VERSION"), standalone = client.is_none(), "starting");
     let node = Node::new(Backend::Containers(runtime.clone()), client.clone(), Some(server), node_settings);
