@@ -12,6 +12,7 @@ pub(crate) fn text() -> String {
 Usage: ferrolet [--config=FILE] [--kubeconfig=FILE] [FLAG...]
        ferrolet virtual --provider=process|interlink --nodename=NAME [FLAG...]   (see its --help)
        ferrolet fleet --nodes=N --kubeconfig=FILE [FLAG...]                       (see its --help)
+       ferrolet containers [list|inspect|logs|clear] [FLAG...]                    (see its --help)
        ferrolet images [list|inspect|pull|import|remove] [FLAG...]                (see its --help)
 
 Flags override the drop-ins of --config-dir, which override --config. A name in brackets is the
