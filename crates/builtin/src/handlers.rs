@@ -58,6 +58,11 @@ impl Handlers {
     }
 }
 
+/// Whether crun or runc is installed.
+pub fn has_oci_runtime() -> bool {
+    USUAL.into_iter().any(|name| on_path(name).is_some())
+}
+
 /// Runs an OCI runtime to its end, and gives its output.
 pub async fn call(program: &Path, options: &[String], arguments: &[&str]) -> Result<Vec<u8>> {
     let mut command = Command::new(program);

@@ -41,6 +41,7 @@ use parking_lot::Mutex;
 
 use crate::{container::Container, handlers::Handlers, layout::Layout, sandbox::Sandbox};
 pub use crate::{
+    handlers::has_oci_runtime,
     inventory::{Inventory, ListedContainer},
     settings::{BuiltinSettings, OpenError},
     takeover::{refuse_foreign_pods, refuse_own_pods},
