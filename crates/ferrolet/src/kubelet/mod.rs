@@ -2,7 +2,7 @@
 
 pub mod allocation;
 mod holdings;
-mod housekeeping;
+pub mod housekeeping;
 pub mod runtime;
 mod shutdown;
 pub mod static_pods;
@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use ferrolet_certificates::{Renewal, RenewalMetrics};
 use ferrolet_config::{Invocation, Settings};
 use ferrolet_cri::CriRuntime;
+use ferrolet_csi::Csi;
 use ferrolet_linux::{
     machine::{self, Size},
     startup::{self, LockFile},
@@ -48,7 +49,8 @@ async fn run(settings: Box<Settings>) -> Result<()> {
     prepare_machine(&settings).await?;
 
     let mut plugins = Registry::default();
-    let volumes = HostVolumes::new(translate::volumes(&settings, &Size::read()?))?;
+    let csi = client.clone().map(|client| Csi::new(client, &name, &settings.root_dir)).transpose()?;
+    let volumes = HostVolumes::new(translate::volumes(&settings, &Size::read()?))?.with_drivers(csi.clone());
     let allocation = allocation::open(&settings, &name, policies, client.clone())?;
     let runtime = Arc::new(match runtime::engine(&settings).await? {
         Some(engine) => {
@@ -62,6 +64,9 @@ async fn run(settings: Box<Settings>) -> Result<()> {
     node.control().add_metrics(move |page| certificates.iter().flatten().for_each(|renewal| renewal.write(page)));
     let holdings = holdings::Holdings { control: node.control(), allocation: allocation.clone() };
     allocation.devices().serve(Arc::new(holdings), &mut plugins)?;
+    if let Some(csi) = csi {
+        csi.start(node.control().node(), node.control().recorder(), &mut plugins);
+    }
     tokio::spawn(plugins.watch(&settings.root_dir)?);
     housekeeping::start(&settings, &name, client.as_ref(), node.control(), runtime.clone()).await;
     if !settings.shutdown_periods.is_empty() {
