@@ -11,6 +11,7 @@ mod agent;
 mod client;
 mod cluster;
 mod control_plane;
+pub mod csi;
 mod digest;
 mod guest;
 pub mod images;

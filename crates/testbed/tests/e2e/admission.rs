@@ -45,7 +45,7 @@ fn host_port_has_one_holder(t: &Test) -> Result<()> {
 
 fn unsupported_volumes_are_refused_by_name(t: &Test) -> Result<()> {
     let iscsi = json!({"targetPortal": "10.99.0.9:3260", "iqn": "iqn.2001-04.com.example:disk", "lun": 0});
-    for (name, kind, source) in [("one", "iscsi", iscsi), ("two", "csi", json!({"driver": "disks.example.com"}))] {
+    for (name, kind, source) in [("one", "iscsi", iscsi), ("two", "fc", json!({"wwids": ["3600508b400105e21"]}))] {
         let spec = sleeping(json!({"volumeMounts": [{"name": "data", "mountPath": "/data"}]}));
         let pod = t.create(name, merge(spec, json!({"volumes": [{"name": "data", kind: source}]})))?;
         until(&format!("a warning that names {kind}"), || {

@@ -10,6 +10,7 @@ mod chaos;
 mod claims;
 mod configuration;
 mod cpus;
+mod csi;
 mod devices;
 mod doctor;
 mod dra;
@@ -41,6 +42,10 @@ mod virtual_nodes;
 mod volumes;
 
 fn main() -> std::process::ExitCode {
+    if let Some(Err(error)) = ferrolet_csi_stand_in::run_if_asked() {
+        eprintln!("the CSI driver failed: {error:#}");
+        return std::process::ExitCode::FAILURE;
+    }
     harness::run(&[
         guest::machine::CASES,
         guest::kernel::CASES,
@@ -50,6 +55,7 @@ fn main() -> std::process::ExitCode {
         virtual_nodes::CASES,
         fleet::CASES,
         dra::CASES,
+        csi::CASES,
         termination::CASES,
         lifecycle::CASES,
         images::CASES,
