@@ -22,7 +22,7 @@ use futures_util::StreamExt;
 use tokio::{sync::watch, time::timeout};
 
 use super::report::Report;
-use crate::kubelet::{runtime, static_pods, translate};
+use crate::kubelet::{runtime, static_pods};
 
 const MOVE_IT: &str = "Move the pod to another node.";
 const LIST_PATIENCE: Duration = Duration::from_secs(60);
