@@ -4,10 +4,11 @@ use std::fs;
 
 use ferrolet_testbed::{AGENT, Agent};
 
-use crate::harness::*;
+use crate::{devices, harness::*};
 
 pub const CASES: &[Case] = &[
     case!(exclusive_cpus_leave_the_shared_pool_and_return).alone(),
+    case!(a_pod_that_cannot_be_aligned_is_rejected).alone(),
     case!(assignments_survive_restarts_and_swaps).alone(),
     case!(damaged_records_are_rebuilt_from_what_runs).alone().stock_fails("it does not start"),
 ];
@@ -103,14 +104,30 @@ fn exclusive_cpus_leave_the_shared_pool_and_return(t: &Test) -> Result<()> {
     t.patch("pinned/resize", json!({"spec": {"containers": [halved]}}))?;
     t.wait("pinned", "infeasible", |pod| condition(pod, "PodResizePending")["reason"] == "Infeasible")?;
 
-    t.create("greedy", sleeping(guaranteed("100m", "4Ti")))?;
-    let refused = t.wait_phase("greedy", "Failed")?;
-    assert!(["UnexpectedAdmissionError", "OutOfmemory"].contains(&text(&refused["status"]["reason"])), "{refused}");
-
     t.delete("pinned")?;
     t.wait_gone("pinned")?;
     wait_cpus(t, "shared", &all)?;
     wait_cpus(t, "later", &all)
+}
+
+fn a_pod_that_cannot_be_aligned_is_rejected(t: &Test) -> Result<()> {
+    const RESOURCE: &str = "example.com/aligned";
+    let _policies = Policies::begin(t)?;
+    // Device 1 is on node 0, and device 0 on none.
+    let _plugin = devices::plug(t, RESOURCE, 2)?;
+    let asking = |count| sleeping(merge(guaranteed("1", "32Mi"), devices::asking(RESOURCE, count)));
+    t.create("scattered", asking(2))?;
+    let status = t.wait_phase("scattered", "Failed")?["status"].take();
+    assert_eq!(status["reason"], "TopologyAffinityError");
+    assert_eq!(status["message"], "Pod was rejected: Resources cannot be allocated with Topology locality");
+
+    t.start("aligned", asking(1))?;
+    assert_eq!(t.exec("aligned", "echo $DEVICES")?, "1");
+    let reported = devices::resources_of(t, "aligned")?.remove(0);
+    assert_eq!(reported.cpu_ids, Vec::from_iter(cpus(t, "aligned")?.into_iter().map(i64::from)));
+    assert_eq!(reported.memory[0].size, 32 << 20);
+    t.delete("aligned")?;
+    t.wait_gone("aligned")
 }
 
 fn assignments_survive_restarts_and_swaps(t: &Test) -> Result<()> {

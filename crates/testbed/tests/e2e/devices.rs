@@ -21,7 +21,7 @@ pub const REGISTRY: &str = "/var/lib/kubelet/plugins_registry";
 const POD_RESOURCES: &str = "/var/lib/kubelet/pod-resources/kubelet.sock";
 
 /// Starts a plugin, and waits until the node offers its devices.
-fn plug(t: &Test, resource: &str, count: usize) -> Result<DevicePlugin> {
+pub fn plug(t: &Test, resource: &str, count: usize) -> Result<DevicePlugin> {
     let plugin = DevicePlugin::start(&t.cluster.path(DIRECTORY), resource, count)?;
     wait_offered(t, resource, count, count)?;
     Ok(plugin)
@@ -34,7 +34,7 @@ fn wait_offered(t: &Test, resource: &str, capacity: usize, allocatable: usize) -
     t.wait_node(&format!("{allocatable} of {capacity} {resource}"), offers).map(drop)
 }
 
-fn asking(resource: &str, count: usize) -> Value {
+pub fn asking(resource: &str, count: usize) -> Value {
     json!({"resources": {"limits": {resource: count.to_string()}}})
 }
 

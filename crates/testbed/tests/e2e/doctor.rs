@@ -37,6 +37,8 @@ fn says_what_a_swap_would_do(t: &Test) -> Result<()> {
 
     assert_verdict(&doctor_with(t, &["--runonce"])?, 3, &["--runonce", "not safe"]);
     assert_verdict(&doctor_with(t, &["--container-runtime-endpoint=unix:///run/absent"])?, 3, &["/run/absent"]);
+    let too_much = ["--memory-manager-policy=Static", "--reserved-memory=0:memory=1Gi"];
+    assert_verdict(&doctor_with(t, &too_much)?, 3, &["must add up to 100Mi"]);
     assert_verdict(&doctor_with(t, &["--client-ca-file=/run/absent.crt"])?, 3, &["/run/absent.crt"]);
     assert_verdict(&doctor_with(t, &["--pod-manifest-path=/run/absent"])?, 2, &[&format!("{mirror} would be stopped")]);
 
