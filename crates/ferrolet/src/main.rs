@@ -8,6 +8,7 @@ mod kubelet;
 mod logging;
 mod memory;
 mod process;
+mod run;
 mod virtual_node;
 
 use std::process::ExitCode;
@@ -24,6 +25,7 @@ fn main() -> ExitCode {
         Some("containers") => containers::main(&arguments[1..]).map(|()| ExitCode::SUCCESS),
         Some("images") => images::main(&arguments[1..]).map(|()| ExitCode::SUCCESS),
         Some("fleet") => fleet::main(&arguments[1..]).map(|()| ExitCode::SUCCESS),
+        Some("run") => run::main(&arguments[1..]),
         Some("doctor") => doctor::main(arguments[1..].to_vec()),
         _ => kubelet::main(arguments).map(|()| ExitCode::SUCCESS),
     };

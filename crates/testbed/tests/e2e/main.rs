@@ -30,6 +30,8 @@ mod outages;
 mod probes;
 mod resources;
 mod restart;
+mod run;
+mod runtimes;
 mod security;
 mod server;
 mod services;
@@ -56,6 +58,8 @@ fn main() -> std::process::ExitCode {
         fleet::CASES,
         dra::CASES,
         csi::CASES,
+        run::CASES,
+        runtimes::CASES,
         termination::CASES,
         lifecycle::CASES,
         images::CASES,
