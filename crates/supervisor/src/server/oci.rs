@@ -23,7 +23,7 @@ use tokio::{
 
 use super::{
     children::{Children, Handle},
-    held::Held,
+    held::{FIFOS, Held, open_fifo},
     launch::make_fifos,
 };
 use crate::{
@@ -80,6 +80,8 @@ pub(super) async fn run(run: Run, children: &Children) -> io::Result<Held> {
     // A run that fails to start has an empty log, and one that can have no log does not start.
     Writer::open(&streams.log, streams.limits())?;
     let stdio = make_fifos(&dir, streams.input)?;
+    // The container runs before it is held. A FIFO that nobody has open forgets its content, and ends its reader's input.
+    let _open = FIFOS.iter().map(|name| open_fifo(&dir, name)).collect::<io::Result<Vec<_>>>()?;
     let (process, terminal) = invoke(invocation, &["run"], stdio, children).await?;
     Held::new(&dir, record(&dir, launched.into_started(process.pid())), process, terminal)
 }
