@@ -5,6 +5,7 @@
 //! it waits for a later sign of progress and then looks.
 
 mod admission;
+mod builtin;
 mod certificates;
 mod chaos;
 mod claims;
@@ -82,6 +83,7 @@ fn main() -> std::process::ExitCode {
         housekeeping::CASES,
         restart::CASES,
         outages::CASES,
+        builtin::CASES,
         swap::CASES,
         cpus::CASES,
         certificates::CASES,
