@@ -91,3 +91,17 @@ fn crc32(text: &str) -> u32 {
     crc.update(text.as_bytes());
     crc.sum()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As the stock kubelet wrote it.
+    const FILE: &str = r#"{"Data":"{\"kind\":\"DRACheckpoint\",\"apiVersion\":\"checkpoint.dra.kubelet.k8s.io/v1\",\"ClaimInfoStateList\":[{\"ClaimUID\":\"8ddf0145-69c9-495a-a2c6-62da2fae99cd\",\"ClaimName\":\"by-stock-x-545c2\",\"Namespace\":\"default\",\"PodUIDs\":{\"51df1728-bfcb-4d36-afea-e1cae4c8d143\":{}},\"DriverState\":{\"test-driver.cdi.k8s.io\":{\"Devices\":[{\"PoolName\":\"node1\",\"DeviceName\":\"device-00\",\"RequestNames\":[\"r\"],\"CDIDeviceIDs\":[\"test-driver.cdi.k8s.io/test=claim-8ddf0145-69c9-495a-a2c6-62da2fae99cd-r\"]}]}}}]}","Checksum":28521859}"#;
+
+    #[test]
+    fn the_stock_kubelets_file_is_read_and_written_to_the_byte() {
+        assert_eq!(encode(decode(FILE.as_bytes()).unwrap()).unwrap(), FILE.as_bytes());
+        assert!(decode(FILE.replace("device-00", "device-01").as_bytes()).is_none());
+    }
+}

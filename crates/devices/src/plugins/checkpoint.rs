@@ -125,3 +125,22 @@ impl Entry {
         ])
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As the stock kubelet wrote them.
+    const FILES: [&str; 2] = [
+        r#"{"Data":{"PodDeviceEntries":null,"RegisteredDevices":{"example.com/resource":["Dev-1","Dev-2"]}},"Checksum":468646588}"#,
+        r#"{"Data":{"PodDeviceEntries":[{"PodUID":"51df1728-bfcb-4d36-afea-e1cae4c8d143","ContainerName":"main","ResourceName":"example.com/resource","DeviceIDs":{"-1":["Dev-1"]},"AllocResp":"EhgKCi90bXAvRGV2LTESCi90bXAvRGV2LTE="}],"RegisteredDevices":{"example.com/resource":["Dev-1","Dev-2"]}},"Checksum":3867805655}"#,
+    ];
+
+    #[test]
+    fn the_stock_kubelets_files_are_read_and_written_to_the_byte() {
+        for file in FILES {
+            assert_eq!(encode(&decode(file.as_bytes()).unwrap()).unwrap(), file.as_bytes());
+            assert!(decode(file.replace("Dev-2", "Dev-3").as_bytes()).is_none());
+        }
+    }
+}

@@ -1,16 +1,16 @@
 //! Registering plugins, and following each one's list of devices. A resource has one task, which a later registration
 //! replaces.
 
-use std::{fs, os::unix::fs::FileTypeExt, sync::Arc, time::Duration};
+use std::{fs, sync::Arc, time::Duration};
 
 use ferrolet_backend::{Error, Result, async_trait};
 use ferrolet_grpc::{CallError, Router, Socket, Status};
 use ferrolet_plugins::{Handler, Plugin};
-use ferrolet_storage::{During, FileError, if_present, list_dir};
+use ferrolet_storage::{During, FileError, if_present};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{DevicePlugins, GRACE, books, is_extended_resource};
+use super::{DevicePlugins, GRACE, books, is_extended_resource, sockets};
 use crate::api::device_plugin::*;
 
 /// How long a plugin that registers has to begin answering.
@@ -48,10 +48,8 @@ impl Handler for Registrar {
 impl DevicePlugins {
     /// Serves the registration socket. Plugins register again when they see their own socket go, or that one come.
     pub fn serve(self: &Arc<Self>) -> Result<Arc<dyn Handler>, FileError> {
-        for path in list_dir(&self.directory)?.iter().map(|name| self.directory.join(name)) {
-            if fs::metadata(&path).is_ok_and(|file| file.file_type().is_socket()) {
-                if_present(fs::remove_file(&path)).during("remove", &path)?;
-            }
+        for path in sockets(&self.directory)? {
+            if_present(fs::remove_file(&path)).during("remove", &path)?;
         }
         let recalled: Vec<_> = self.books.lock().resources.keys().cloned().collect();
         recalled.iter().for_each(|resource| self.attend(resource, None));

@@ -5,12 +5,18 @@ mod books;
 mod checkpoint;
 mod following;
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    os::unix::fs::FileTypeExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use ferrolet_backend::{ApiQuantity, Error, NodeDescription, PodUid, Result, Timestamp, api::Pod};
 use ferrolet_formats::names::qualified_name;
 use ferrolet_rules::resources::Bound;
-use ferrolet_storage::{FileError, read_or_set_aside};
+use ferrolet_storage::{FileError, list_dir, read_or_set_aside};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -42,12 +48,13 @@ pub(crate) struct DevicePlugins {
 impl DevicePlugins {
     pub fn open(directory: PathBuf, node: Arc<Node>) -> Result<Arc<Self>, FileError> {
         let path = directory.join(checkpoint::FILE);
-        let (existed, books) = (path.exists(), read_or_set_aside(&path, checkpoint::decode)?);
+        let had_plugins = path.exists() || sockets(&directory)?.iter().any(|socket| !socket.ends_with(crate::SOCKET));
+        let books = read_or_set_aside(&path, checkpoint::decode)?;
         Ok(Arc::new(Self {
             directory,
             node,
             file: StateFile::new(path),
-            unsure_until: (existed && books.is_none()).then(|| Instant::now() + GRACE),
+            unsure_until: (had_plugins && books.is_none()).then(|| Instant::now() + GRACE),
             books: books.unwrap_or_default().into(),
             links: Mutex::default(),
             described: Mutex::default(),
@@ -118,6 +125,11 @@ impl DevicePlugins {
             tracing::warn!(%error, "the record of devices is out of date");
         }
     }
+}
+
+fn sockets(directory: &Path) -> Result<Vec<PathBuf>, FileError> {
+    let paths = list_dir(directory)?.into_iter().map(|name| directory.join(name));
+    Ok(paths.filter(|path| path.metadata().is_ok_and(|file| file.file_type().is_socket())).collect())
 }
 
 /// As `IsExtendedResourceName`.

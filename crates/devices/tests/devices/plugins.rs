@@ -117,6 +117,19 @@ async fn nothing_is_granted_while_a_holder_is_unknown() {
 }
 
 #[tokio::test]
+async fn a_plugins_socket_shows_that_the_checkpoint_is_missing() {
+    let (machine, pod) = (Machine::new(), asking("pod", 1));
+    let _first = machine.start();
+    machine.open().admit(&pod).unwrap();
+    std::os::unix::net::UnixListener::bind(machine.path("device-plugins/gpu.sock")).unwrap();
+    let devices = machine.start();
+    assert!(!machine.path("device-plugins/gpu.sock").exists());
+    assert_fails(devices.admit(&pod), "waiting for the device plugin");
+    skip(300).await;
+    devices.admit(&pod).unwrap();
+}
+
+#[tokio::test]
 async fn pod_resources_show_cpus_and_memory_beside_devices() {
     let (machine, pod) = (Machine::new(), asking("pod", 1));
     let devices = machine.start();
