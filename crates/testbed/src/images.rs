@@ -38,6 +38,13 @@ const PASSWORD_BCRYPT: &str = "$2b$04$SZ0PwUHuiAyMnzVhmKCjnOp7NhfUKMSUVoDp7F1bEL
 const LAYER: &str = "/run/registry/layer.tar.gz";
 const LAYER_DIFF_ID: &str = "/run/registry/layer.diff-id";
 
+pub(crate) struct Layer {
+    /// The end of its media type.
+    pub kind: &'static str,
+    pub blob: Vec<u8>,
+    pub diff_id: String,
+}
+
 /// Starts the registries and pushes the standard images.
 pub(crate) fn publish(cluster: &Cluster) -> Result<()> {
     cluster.write("/run/registry/htpasswd", format!("{USER}:{PASSWORD_BCRYPT}\n"))?;
@@ -78,7 +85,7 @@ impl Cluster {
 
     /// Pushes busybox's files as `reference`, with these fields of an OCI image's `config`.
     pub fn push_image(&self, reference: &str, config: Value) -> Result<()> {
-        self.push_layers(reference, config, None)
+        self.push_layers(reference, config, Vec::new())
     }
 
     /// Pushes busybox's files as `reference`, with one of the cluster's programs in `/bin` and the libraries it needs.
@@ -92,17 +99,21 @@ impl Cluster {
         for library in BTreeSet::from_iter(libraries) {
             archive.append_path_with_name(library, library.trim_start_matches('/'))?;
         }
-        self.push_layers(reference, json!({}), Some(&archive.into_inner()?))
+        let blob = archive.into_inner()?;
+        self.push_layers(reference, json!({}), vec![Layer { kind: "tar", diff_id: digest(&blob), blob }])
     }
 
-    /// `top` is a tar archive to lay over busybox's files.
-    fn push_layers(&self, reference: &str, config: Value, top: Option<&[u8]>) -> Result<()> {
+    /// `upper` is laid over busybox's files.
+    pub(crate) fn push_layers(&self, reference: &str, config: Value, upper: Vec<Layer>) -> Result<()> {
         let (host, rest) = reference.split_once('/').context("the reference names no registry")?;
         let (repository, tag) = rest.split_once(':').context("the reference has no tag")?;
         let client = registry_client(self, host)?;
         let mut layers = vec![push_blob(&client, repository, "layer.v1.tar+gzip", &fs::read(self.path(LAYER))?)?];
-        layers.extend(top.map(|top| push_blob(&client, repository, "layer.v1.tar", top)).transpose()?);
-        let diff_ids = Vec::from_iter([self.read(LAYER_DIFF_ID)?].into_iter().chain(top.map(digest)));
+        let mut diff_ids = vec![self.read(LAYER_DIFF_ID)?];
+        for Layer { kind, blob, diff_id } in upper {
+            layers.push(push_blob(&client, repository, &format!("layer.v1.{kind}"), &blob)?);
+            diff_ids.push(diff_id);
+        }
         let image = json!({
             "architecture": go_arch(),
             "os": "linux",
@@ -139,7 +150,7 @@ fn push_blob(client: &Client, repository: &str, kind: &str, content: &[u8]) -> R
     Ok(json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": digest, "size": content.len()}))
 }
 
-fn digest(content: &[u8]) -> String {
+pub(crate) fn digest(content: &[u8]) -> String {
     format!("sha256:{}", sha256_hex(content))
 }
 

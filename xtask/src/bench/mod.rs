@@ -7,6 +7,7 @@ mod config;
 mod density;
 mod fleet;
 mod latency;
+mod pull;
 mod run;
 mod usage;
 mod virtual_nodes;
@@ -29,17 +30,18 @@ struct Part {
 const VIRTUAL: &str = "virtual";
 const FLEET: &str = "fleet";
 
-const PARTS: [Part; 5] = [
+const PARTS: [Part; 6] = [
     Part { name: "latency", size: 9, measure: latency::measure },
     Part { name: "config", size: 3, measure: config::measure },
     Part { name: "density", size: 110, measure: density::measure },
+    Part { name: "pull", size: 3, measure: pull::measure },
     Part { name: VIRTUAL, size: 1000, measure: virtual_nodes::measure },
     Part { name: FLEET, size: 100, measure: fleet::measure },
 ];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The parts to run, each with an optional size [default: latency=9,config=3,density=110,virtual=1000,fleet=100]
+    /// The parts to run, each with an optional size [default: latency=9,config=3,density=110,pull=3,virtual=1000,fleet=100]
     #[arg(long, value_delimiter = ',', value_name = "NAME[=SIZE]", value_parser = parse_part)]
     parts: Vec<Part>,
     /// Print JSON instead of a table

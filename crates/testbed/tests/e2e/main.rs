@@ -21,6 +21,7 @@ mod fleet;
 mod guest;
 mod harness;
 mod housekeeping;
+mod image_store;
 mod images;
 mod kubeadm;
 mod lifecycle;
@@ -64,6 +65,7 @@ fn main() -> std::process::ExitCode {
         termination::CASES,
         lifecycle::CASES,
         images::CASES,
+        image_store::CASES,
         volumes::CASES,
         claims::CASES,
         devices::CASES,
