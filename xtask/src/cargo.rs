@@ -31,10 +31,15 @@ pub fn build(options: &[&str]) -> Result<String> {
 
 /// Runs `cargo build` with `options`, and gives the path of the `ferrolet` program that it made.
 pub fn build_agent(options: &[&str]) -> Result<PathBuf> {
+    build_program("ferrolet", options)
+}
+
+/// The same for the program called `name`.
+pub fn build_program(name: &str, options: &[&str]) -> Result<PathBuf> {
     build(options)?
         .lines()
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())
-        .filter(|artifact| artifact["target"]["name"] == "ferrolet" && artifact["profile"]["test"] == false)
+        .filter(|artifact| artifact["target"]["name"] == name && artifact["profile"]["test"] == false)
         .find_map(|artifact| artifact["executable"].as_str().map(PathBuf::from))
-        .context("the build made no program called ferrolet")
+        .with_context(|| format!("the build made no program called {name}"))
 }
