@@ -64,11 +64,15 @@ pub(crate) static GATES: &[Gates] = &[
         class: Harmless,
         default: Some(true),
         note: "The feature is not built, or needs a setting of its own, so turning the gate off changes nothing.",
-        names: "ContainerCheckpoint \
-                DynamicResourceAllocation GracefulNodeShutdown GracefulNodeShutdownBasedOnPodPriority \
-                ImageMaximumGCAge KubeletPodResourcesDynamicResources KubeletPodResourcesGet \
-                KubeletPodResourcesListUseActivePods RotateKubeletServerCertificate SELinuxChangePolicy \
-                SELinuxMountReadWriteOncePod",
+        names: "ContainerCheckpoint GracefulNodeShutdown GracefulNodeShutdownBasedOnPodPriority ImageMaximumGCAge \
+                RotateKubeletServerCertificate SELinuxChangePolicy SELinuxMountReadWriteOncePod",
+    },
+    Gates {
+        class: Harmless,
+        default: Some(true),
+        note: "The feature stays on, and does nothing until a pod or a client asks for it.",
+        names: "DynamicResourceAllocation KubeletPodResourcesDynamicResources KubeletPodResourcesGet \
+                KubeletPodResourcesListUseActivePods",
     },
     Gates { class: Refused, default: None, note: "Name each gate instead.", names: "AllBeta" },
     Gates {
