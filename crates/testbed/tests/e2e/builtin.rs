@@ -115,7 +115,7 @@ fn dead_supervisor_takes_only_exit_codes(t: &Test) -> Result<()> {
     t.cluster.signal_supervisor("KILL")?;
     t.give("go")?;
     assert_eq!(counted(t, "counter")?["reason"], "ContainerStatusUnknown");
-    t.wait_logs("terminal", "", "after")?;
+    t.wait_logs("terminal", "", "after\r\n")?;
     assert_eq!(t.exec("terminal", "cat /proc/1/comm")?.trim(), "pause");
     assert_eq!(instances(&t.wait_ready("terminal")?), instances(&before));
     let later = t.create("later", once(running("exit 3", json!({})))).and_then(|_| t.wait_phase("later", "Failed"))?;
