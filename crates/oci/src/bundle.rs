@@ -104,13 +104,15 @@ impl Host {
         let directory =
             if container.working_dir.is_empty() { inputs.image.working_dir } else { &container.working_dir };
         let ranges = pod_files::id_ranges(sandbox).cloned().unwrap_or_default();
+        let env =
+            process::environment(container, inputs.image, &pod_files::host_name(sandbox), &user.home, &edits.env)?;
         let spec = Spec {
             oci_version: "1.0.2",
             process: Process {
                 terminal: container.tty,
                 user,
                 args: process::arguments(container, inputs.image)?,
-                env: process::environment(container, inputs.image, &pod_files::host_name(sandbox), &edits.env)?,
+                env,
                 cwd: rootfs::clean(directory),
                 capabilities: capabilities.sets(),
                 rlimits: [Rlimit { r#type: "RLIMIT_NOFILE", hard: self.open_files, soft: self.open_files }],

@@ -70,7 +70,7 @@ fn shared(inputs: &Inputs<'_>, read_only: bool) -> [Mount; 3] {
     [
         mount("/etc/hostname", "bind", &files.host_name, options),
         mount("/etc/resolv.conf", "bind", &files.resolver, options),
-        mount("/dev/shm", "bind", memory, "rbind,rprivate,rw"),
+        mount("/dev/shm", "bind", memory, "rbind,rprivate,rw,nosuid,nodev,noexec"),
     ]
 }
 

@@ -33,10 +33,13 @@ pub fn environment(
     container: &ContainerConfig,
     image: Image<'_>,
     host_name: &str,
+    home: &str,
     last: &[String],
 ) -> Result<Vec<String>> {
     let given = container.envs.iter().map(|pair| format!("{}={}", pair.key, String::from_utf8_lossy(&pair.value)));
-    let defaults = [PATH.into(), format!("HOSTNAME={host_name}")].into_iter().chain(container.tty.then(|| TERM.into()));
+    let defaults = [PATH.into(), format!("HOSTNAME={host_name}"), format!("HOME={home}")]
+        .into_iter()
+        .chain(container.tty.then(|| TERM.into()));
     let (mut variables, mut places) = (Vec::<String>::new(), HashMap::new());
     for variable in defaults.chain(image.env.iter().cloned()).chain(given).chain(last.iter().cloned()) {
         let Some((name, _)) = variable.split_once('=').filter(|(name, _)| !name.is_empty()) else { continue };

@@ -51,6 +51,8 @@ pub struct User {
     pub uid: u32,
     pub gid: u32,
     pub additional_gids: Vec<u32>,
+    #[serde(skip)]
+    pub home: String,
 }
 
 /// Nothing is inheritable or ambient, so a user other than root keeps none past `execve`.

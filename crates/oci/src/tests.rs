@@ -131,7 +131,7 @@ fn the_container_overrides_its_image_and_exec_inherits_from_it() {
     let spec = case.spec().unwrap();
     let exec: Value =
         serde_json::from_slice(&exec_process(spec.to_string().as_bytes(), &words("sh"), true).unwrap()).unwrap();
-    assert_eq!(exec["env"], json!(words("PATH=/bin HOSTNAME=web A=pod TERM=xterm")));
+    assert_eq!(exec["env"], json!(words("PATH=/bin HOSTNAME=web HOME=/ A=pod TERM=xterm")));
     assert_eq!((&exec["args"], &exec["capabilities"]), (&json!(["sh"]), &spec["process"]["capabilities"]));
 }
 
@@ -248,7 +248,7 @@ devices:
     case.container.cdi_devices = vec![CdiDevice { name: "a.io/gpu=0".into() }];
     case.container.annotations.insert("cdi.k8s.io/a".into(), "a.io/gpu=1,a.io/gpu=0".into());
     let spec = case.spec().unwrap();
-    assert_eq!(spec["process"]["env"][2], "A=vendor");
+    assert_eq!(spec["process"]["env"][3], "A=vendor");
     assert_eq!(spec["process"]["user"]["additionalGids"], json!([0, 44]));
     assert_eq!(spec["hooks"], json!({"createContainer": [{"path": "/hook", "args": []}]}));
     assert_eq!(entry(&spec["mounts"], "destination", "/gpu")["source"], "/lib");

@@ -35,13 +35,14 @@ impl Accounts<'_> {
         for group in &security.supplemental_groups {
             additional_gids.push(checked(*group)?);
         }
+        let home = account.as_ref().map(|row| row.home).filter(|home| !home.is_empty()).unwrap_or("/").into();
         if let (Some(account), SupplementalGroupsPolicy::Merge) = (account, security.supplemental_groups_policy()) {
             let joined = rows(self.group).filter(|group| group.fourth.split(',').any(|member| member == account.name));
             additional_gids.extend(joined.map(|group| group.id));
         }
         let mut seen = std::collections::BTreeSet::new();
         additional_gids.retain(|gid| seen.insert(*gid));
-        Ok(User { uid, gid, additional_gids })
+        Ok(User { uid, gid, additional_gids, home })
     }
 
     fn group_id(&self, group: &str) -> Result<u32> {
@@ -55,13 +56,14 @@ struct Row<'a> {
     id: u32,
     /// A user's group, or a group's members.
     fourth: &'a str,
+    home: &'a str,
 }
 
 fn rows(file: &str) -> impl Iterator<Item = Row<'_>> {
     file.lines().map(str::trim).filter(|line| !line.starts_with('#')).filter_map(|line| {
         let mut fields = line.split(':');
         let (name, id) = (fields.next()?, checked(fields.nth(1)?.parse().ok()?).ok()?);
-        Some(Row { name, id, fourth: fields.next().unwrap_or_default() })
+        Some(Row { name, id, fourth: fields.next().unwrap_or_default(), home: fields.nth(1).unwrap_or_default() })
     })
 }
 

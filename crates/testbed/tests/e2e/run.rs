@@ -108,7 +108,7 @@ fn bad_files_are_explained(t: &Test) -> Result<()> {
     for (text, expected) in [
         ("# Nothing.", "the files hold no Pod"),
         ("\u{feff}apiVersion: apps/v1\r\nkind: Deployment\r\n", "-: line 2: kind: a \"Deployment\" needs a cluster"),
-        ("kind: Pod\n\tspec: {}", "-: line 2: "),
+        ("kind: Pod\n\tspec: {}", "-: line 1: while scanning"),
     ] {
         let output = run_text(t, text)?;
         assert_eq!(output.status.code(), Some(1));
@@ -142,11 +142,12 @@ fn example_serves_and_nothing_is_left(t: &Test) -> Result<()> {
     assert_contains(&run_text(t, &example)?.stderr, "hello cannot have the host port 8080/TCP");
 
     // The node's own pod stands for the world outside.
-    let fetch = format!("wget -qO- -T 60 http://{}/", text(&resident["status"]["podIP"]));
+    let fetch = format!("timeout 60 wget -qO- http://{}/", text(&resident["status"]["podIP"]));
     t.cluster.shell("iptables --wait --policy FORWARD DROP")?;
     let client = run(t, &[pod("client", once(running(&fetch, json!({}))))]);
     t.cluster.shell("iptables --wait --policy FORWARD ACCEPT")?;
-    assert_eq!(client?.stdout, "hi\n");
+    let client = client?;
+    assert_eq!(client.stdout, "hi\n", "{}", client.stderr);
     assert_contains(&t.cluster.http("127.0.0.1", 8080)?.get("/")?.success()?, "Hello from a pod");
 
     hello.interrupt()?;

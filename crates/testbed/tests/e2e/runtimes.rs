@@ -7,13 +7,17 @@ use crate::run::{NO_RUN, run};
 
 pub const CASES: &[Case] = &[case!(containers_see_the_same).stock_fails(NO_RUN)];
 
-/// Prints what a container is and may do, one fact a line, without what differs between any two containers.
+/// Prints what a container is and may do, one fact a line. It leaves out where crun and runc differ to no effect: how
+/// they mask a file, who owns `/dev/null`, and the link `/dev/core`.
 const LOOK: &str = r#"
     grep -E '^(Uid|Gid|Groups|Umask|Cap...|NoNewPrivs|Seccomp|SigBlk):' /proc/self/status
     awk '$5 !~ "^/sys/fs/cgroup/" || $6 ~ /rw/ {
-        gsub(/,(no|rel)atime/, "", $6); for (i = 7; $i != "-"; i++); print "mount", $5, $6, $(i + 1)
+        gsub(/,(no|rel)atime/, "", $6); for (i = 7; $i != "-"; i++); kind = $(i + 1)
+        if ($5 ~ "^/proc/") $6 = $4 == "/null" ? "masked" : substr($6, 1, 2)
+        print "mount", $5, $6, $5 ~ "^/(etc|proc)/" ? "" : kind
     }' /proc/self/mountinfo
-    stat -c 'file %n %F %a %u:%g %t:%T' /dev /dev/* /etc/hostname /etc/resolv.conf /etc/hosts
+    stat -c 'file %n %F %a %t:%T' /dev /dev/* | grep -v /dev/core
+    stat -c 'file %n %a %u:%g' /dev/shm /etc/hostname /etc/resolv.conf /etc/hosts
     df -k /dev /dev/shm | awk '{print "size", $6, $2}'
     grep -v 'open files' /proc/self/limits
     env | grep -v ^KUBERNETES_ | sed 's/^/env /'
@@ -62,11 +66,11 @@ fn containers_see_the_same(t: &Test) -> Result<()> {
             [&builtin.stdout, &containerd].map(|view| BTreeSet::from_iter(view.lines().map(str::trim)));
         ensure!(containerd.len() > 50, "{name} saw only {containerd:#?}");
         let (only_builtin, only_containerd) = (&builtin - &containerd, &containerd - &builtin);
-        if !(only_builtin.is_empty() && only_containerd.is_empty()) {
-            eprintln!(
-                "{name}: only the built-in runtime gives {only_builtin:#?}, and only containerd {only_containerd:#?}"
-            );
-        }
+        let is_same = only_builtin.is_empty() && only_containerd.is_empty();
+        ensure!(
+            is_same,
+            "{name}: only the built-in runtime gives {only_builtin:#?}, and only containerd {only_containerd:#?}"
+        );
     }
     Ok(())
 }
