@@ -156,9 +156,9 @@ fn pods_wait_for_their_plugin_after_a_reboot(t: &Test) -> Result<()> {
     t.cluster.service(AGENT).kill()?;
     drop(plugin);
     for task in t.runtime_tasks(&old)? {
-        t.cluster.ctr(&["tasks", "kill", "--signal=KILL", &task])?;
+        t.kill_task(&old, &task)?;
     }
-    t.wait_stopped(&old)?;
+    until("the container to end", || Ok(!t.runtime_tasks(&old)?.iter().any(|task| task == t.container_id(&old))))?;
 
     t.cluster.start_agent(t.agent)?;
     t.create("new", sleeping(asking(RESOURCE, 1)))?;
