@@ -10,7 +10,7 @@ pub const CASES: &[Case] = &[
     case!(exclusive_cpus_leave_the_shared_pool_and_return).alone(),
     case!(a_pod_that_cannot_be_aligned_is_rejected).alone(),
     case!(assignments_survive_restarts_and_swaps).alone(),
-    case!(damaged_records_are_rebuilt_from_what_runs).alone().stock_fails("it does not start"),
+    case!(damaged_records_are_rebuilt_from_what_runs).alone().stock_fails("does not start"),
 ];
 
 const CPU_FILE: &str = "/var/lib/kubelet/cpu_manager_state";
