@@ -15,7 +15,7 @@ use crate::{NODE, NODE_IP};
 
 const MIRROR: &str = "http://deb.debian.org/debian";
 /// The last two are for the host, which runs them from the tree and so needs none of its own.
-const PACKAGES: &str = "systemd-sysv,udev,dbus,kmod,linux-image-cloud-amd64,containerd,runc,\
+const PACKAGES: &str = "systemd-sysv,udev,dbus,kmod,linux-image-cloud-amd64,containerd,runc,crun,\
     containernetworking-plugins,iptables,iproute2,apparmor,nfs-kernel-server,busybox,openssh-sftp-server,\
     qemu-system-x86,sshfs";
 const PROVISION: &str = include_str!("provision.sh");

@@ -54,6 +54,7 @@ impl Cluster {
         cluster.guest = Some(Guest { shell: Shell(cluster.network()), image });
         cluster.service("qemu").wait_until("the guest to boot", || cluster.boot_id().map(|_| true))?;
         cluster.mount_files()?;
+        cluster.forward_registry()?;
         cluster.write(GUEST_PACKAGE, fs::read(package).with_context(|| package.display().to_string())?)?;
         cluster.in_guest(&format!("dpkg --install {GUEST_PACKAGE}; ferrolet-switch on; systemctl enable kubelet"))?;
         cluster.join()?;
@@ -135,6 +136,15 @@ impl Cluster {
             self.run(self.command("kubeadm").args(["init", "phase"]).args(phase).arg("--config=/run/kubeadm.yaml"))?;
         }
         Ok(())
+    }
+
+    /// The built-in runtime speaks plain HTTP only to the loopback interface.
+    fn forward_registry(&self) -> Result<()> {
+        let socket = "[Socket]\nListenStream=127.0.0.1:5000\n[Install]\nWantedBy=sockets.target\n";
+        let service = format!("[Service]\nExecStart=/usr/lib/systemd/systemd-socket-proxyd {NODE_IP}:5000\n");
+        self.write("/etc/systemd/system/registry.socket", socket)?;
+        self.write("/etc/systemd/system/registry.service", service)?;
+        self.in_guest("systemctl enable --now registry.socket").map(drop)
     }
 
     fn mount_files(&self) -> Result<()> {

@@ -6,6 +6,7 @@ pub const CASES: &[Case] = &[
     case!(user_namespace_hides_the_hosts_root),
     case!(recursive_read_only_reaches_submounts),
     case!(apparmor_profile_confines),
+    case!(default_apparmor_profile_outweighs_capabilities),
     case!(nfs_volume_outlives_its_pod),
     case!(oom_scores_protect_the_agent_and_guaranteed_pods),
     case!(oom_kill_takes_the_whole_container),
@@ -51,6 +52,16 @@ fn apparmor_profile_confines(t: &Test) -> Result<()> {
     let seen = t.output("pod", running("cat /proc/self/attr/current; ! touch /tmp/file", confined))?;
     assert_contains(&seen, "no-tmp (enforce)");
     assert_contains(&seen, "Permission denied");
+    Ok(())
+}
+
+fn default_apparmor_profile_outweighs_capabilities(t: &Test) -> Result<()> {
+    let context = json!({"capabilities": {"add": ["SYS_ADMIN"]}, "seccompProfile": {"type": "RuntimeDefault"}});
+    t.start("pod", sleeping(json!({"securityContext": context})))?;
+    let script = "cat /proc/self/attr/current; sleep 60 & kill $!; echo 1000 >/proc/self/oom_score_adj && echo usual
+        ! mount -t tmpfs none /tmp 2>&1";
+    let seen = t.exec("pod", script)?;
+    ["(enforce)", "usual", "denied"].into_iter().for_each(|part| assert_contains(&seen, part));
     Ok(())
 }
 
