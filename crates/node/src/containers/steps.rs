@@ -89,7 +89,11 @@ impl RunSite {
 
 /// A step that ends at once when it is cancelled.
 pub(super) fn cuttable(cancel: CancellationToken, work: impl Future<Output = Result<Done>> + Send + 'static) -> Step {
-    cancel.run_until_cancelled_owned(work).map(|outcome| Progress::Over(outcome.unwrap_or(Ok(Done::Cancelled)))).boxed()
+    // Boxed apart, or the step would hold room for it twice: before and after it has begun.
+    cancel
+        .run_until_cancelled_owned(Box::pin(work))
+        .map(|outcome| Progress::Over(outcome.unwrap_or(Ok(Done::Cancelled))))
+        .boxed()
 }
 
 fn plain(cancel: CancellationToken, work: BoxFuture<'static, Result<()>>) -> Step {

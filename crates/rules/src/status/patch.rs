@@ -57,5 +57,8 @@ pub fn patch(uid: &str, ours: &PodStatus) -> Value {
         let order: Vec<Value> = ours.conditions.or_empty().iter().map(|own| json!({"type": own.type_})).collect();
         status["$setElementOrder/conditions"] = order.into();
     }
-    json!({"metadata": {"uid": uid}, "status": status})
+    // `json!` would copy the status.
+    let mut patch = json!({"metadata": {"uid": uid}});
+    patch["status"] = status;
+    patch
 }
