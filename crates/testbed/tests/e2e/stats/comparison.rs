@@ -38,6 +38,8 @@ const LEFT_OUT: &[&str] = &[
 const NOT_COMPARED: &[&str] = &[
     // The stock kubelet lists every mount of the node, and takes the node's traffic from /proc/diskstats.
     "* container_fs_*,id=/}*",
+    // systemd makes the unit's cgroup anew for each agent, which may not have touched a disk.
+    "* container_fs_*/kubelet.service}*",
     // It has no series for an operation until that has failed.
     "/metrics kubelet_runtime_operations_errors_total*",
     // It gives 0 for a container whose swap has no limit.
@@ -70,6 +72,8 @@ const RULES: &[(&str, Rule)] = &[
     ("*.startTime", Seconds(30)),
     ("*_start_time_seconds*pod=*", Within(30.0, 0.0)),
     ("*_start_time_seconds*", Present),
+    // Under systemd these begin again with each agent.
+    ("node.systemContainers[kubelet].*|*/kubelet.service}*", Present),
     // Others use the machine meanwhile.
     ("*.fs.usedBytes|*.fs.inodesUsed|*Fs.usedBytes|*Fs.inodesUsed|*volume[data].*sed*|*_stats_*used*", Present),
     // Pods at rest. The kernel may take back their few cached pages at any time.
