@@ -1,8 +1,11 @@
 //! Many nodes on one watch of Nodes and one of pods.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    task::{Poll, ready},
+};
 
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Node;
 
 use crate::{
@@ -35,7 +38,11 @@ impl Client {
 }
 
 /// `note` is shown each object beside its JSON.
-pub(crate) fn decoded<T: Send + 'static>(feed: Watch<Json>, decode: Decode<T>, note: fn(&mut T, &Json)) -> Watch<T> {
+pub(crate) fn decoded<T: Send + 'static>(
+    mut feed: Watch<Json>,
+    decode: Decode<T>,
+    note: fn(&mut T, &Json),
+) -> Watch<T> {
     let one = move |json: &Json| {
         let mut object = RawObject::parse(json).ok()?.decode(decode);
         object.iter_mut().for_each(|object| note(object, json));
@@ -52,5 +59,14 @@ pub(crate) fn decoded<T: Send + 'static>(feed: Watch<Json>, decode: Decode<T>, n
         Change::Unreadable(object) => Some(Change::Unreadable(object)),
         Change::Deleted(json) => RawObject::parse(&json).ok()?.decode_last(decode).map(Change::Deleted),
     };
-    feed.filter_map(move |news| std::future::ready(change(news))).boxed()
+    // `filter_map` would keep room for a decoded object, which is kilobytes.
+    let next = stream::poll_fn(move |context| {
+        while let Some(news) = ready!(feed.poll_next_unpin(context)) {
+            if let Some(change) = change(news) {
+                return Poll::Ready(Some(change));
+            }
+        }
+        Poll::Ready(None)
+    });
+    next.boxed()
 }

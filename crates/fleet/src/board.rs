@@ -28,6 +28,9 @@ impl Feeds for Boards {
     }
 }
 
+/// New objects that their nodes have yet to be told of, each by its node and its UID.
+pub type Arrivals = Mailbox<(String, String)>;
+
 pub enum News {
     Here(Sighting),
     Gone(Sighting),
@@ -41,7 +44,7 @@ pub struct Board(Mutex<HashMap<String, Line>>);
 #[derive(Default)]
 struct Line {
     entries: Vec<Entry>,
-    listener: Weak<Mailbox>,
+    listener: Weak<Mailbox<Change<Json>>>,
 }
 
 pub struct Entry {
@@ -51,25 +54,39 @@ pub struct Entry {
 }
 
 /// A channel of tokio's would hold three kilobytes while it is empty.
-#[derive(Default)]
-struct Mailbox {
-    queue: Mutex<VecDeque<Change<Json>>>,
+pub struct Mailbox<T> {
+    queue: Mutex<VecDeque<T>>,
     rung: Notify,
 }
 
-impl Mailbox {
-    fn put(&self, change: Change<Json>) {
-        self.queue.lock().push_back(change);
+impl<T> Default for Mailbox<T> {
+    fn default() -> Self {
+        Self { queue: Mutex::default(), rung: Notify::new() }
+    }
+}
+
+impl<T> Mailbox<T> {
+    fn put(&self, item: T) {
+        self.queue.lock().push_back(item);
         self.rung.notify_one();
     }
 
-    fn take(&self) -> Option<Change<Json>> {
+    pub async fn take(&self) -> T {
+        loop {
+            if let Some(item) = self.pop() {
+                return item;
+            }
+            self.rung.notified().await;
+        }
+    }
+
+    fn pop(&self) -> Option<T> {
         let mut queue = self.queue.lock();
-        let change = queue.pop_front();
+        let item = queue.pop_front();
         if queue.is_empty() {
             queue.shrink_to_fit();
         }
-        change
+        item
     }
 }
 
@@ -103,8 +120,9 @@ impl Board {
         news
     }
 
-    /// Notes the news, passes it on to its node, and gives the version that it replaces.
-    pub fn post(&self, news: &News) -> Option<Entry> {
+    /// Notes the news, and gives the version that it replaces. Its node is told at once, unless the object is new and
+    /// there are `arrivals` to put it among.
+    pub fn post(&self, news: &News, arrivals: Option<&Arrivals>) -> Option<Entry> {
         let (News::Here(object) | News::Gone(object)) = news;
         let mut lines = self.0.lock();
         let line = lines.entry(object.node.clone()).or_default();
@@ -122,11 +140,24 @@ impl Board {
             }
         };
         match line.listener.upgrade() {
-            Some(mailbox) => mailbox.put(change),
+            Some(mailbox) => match arrivals.filter(|_| earlier.is_none()) {
+                Some(arrivals) => arrivals.put((object.node.clone(), object.uid.clone())),
+                None => mailbox.put(change),
+            },
             None if line.entries.is_empty() => drop(lines.remove(&object.node)),
             None => {}
         }
         earlier
+    }
+
+    /// Tells a node of an object that was among the arrivals, as it is by now.
+    pub fn announce(&self, (node, uid): &(String, String)) {
+        if let Some(line) = self.0.lock().get(node)
+            && let Some(entry) = line.entries.iter().find(|entry| *entry.uid == *uid)
+            && let Some(mailbox) = line.listener.upgrade()
+        {
+            mailbox.put(Change::Applied(entry.json.clone()));
+        }
     }
 
     /// Shows `see` the stage of each of a node's objects.
@@ -150,12 +181,6 @@ impl Board {
         let line = lines.entry(node.to_owned()).or_default();
         line.listener = Arc::downgrade(&mailbox);
         mailbox.put(Change::Listed(line.entries.iter().map(|entry| entry.json.clone()).collect()));
-        let next = async |mailbox: Arc<Mailbox>| loop {
-            match mailbox.take() {
-                Some(change) => return Some((change, mailbox)),
-                None => mailbox.rung.notified().await,
-            }
-        };
-        stream::unfold(mailbox, next).boxed()
+        stream::unfold(mailbox, async |mailbox| Some((mailbox.take().await, mailbox))).boxed()
     }
 }

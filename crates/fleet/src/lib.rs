@@ -27,7 +27,14 @@ use futures_util::StreamExt;
 use serde::de::IgnoredAny;
 use tokio::time::{MissedTickBehavior, interval};
 
-use self::{board::News, census::Census, member::Commons, roster::Roster, sighting::Sighting, traffic::Traffic};
+use self::{
+    board::{Arrivals, News},
+    census::Census,
+    member::Commons,
+    roster::Roster,
+    sighting::Sighting,
+    traffic::Traffic,
+};
 pub use self::{
     census::Summary,
     scenario::{MAX_NODES, Scenario, ScenarioError},
@@ -91,23 +98,33 @@ impl Fleet {
         let mut nodes = client.watch_with(&path::core_collection("nodes", None), "", Sighting::of_node);
         let mut pods = client.watch_with(&path::core_collection("pods", None), "spec.nodeName!=", Sighting::of_pod);
 
-        let commons = Arc::new(Commons::new(self, &client));
+        let commons = Arc::new(Commons::new(self, &client, traffic.clone()));
         let (mut roster, mut census) = (Roster::new(commons.clone()), Census::default());
         let (mut leave, mut ticks, mut pods_listed) = (pin!(leave), interval(PROGRESS_PERIOD), false);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        // A starting pod takes six times the memory of a running one, so a burst is let in as fast as it is served.
+        let arrivals = Arrivals::default();
+        let mut letting_in = pin!(async {
+            loop {
+                commons.boards.pods.announce(&arrivals.take().await);
+                traffic.room().await;
+            }
+        });
         loop {
             tokio::select! {
+                biased;
                 () = &mut leave => break,
-                Some(change) = pods.next() => {
-                    hear_of_pods(&commons, &roster, &mut census, change);
-                    pods_listed = true;
-                }
+                _ = ticks.tick() => census.progress(&roster).into_iter().for_each(progress),
                 // A node that started before the pods were listed would take its own for gone.
                 Some(change) = nodes.next(), if pods_listed => {
                     roster.hear(change);
                     census.note_nodes(&roster);
                 }
-                _ = ticks.tick() => census.progress(&roster).into_iter().for_each(progress),
+                Some(change) = pods.next() => {
+                    hear_of_pods(&commons, &arrivals, &roster, &mut census, change);
+                    pods_listed = true;
+                }
+                () = &mut letting_in => {}
             }
         }
         drop((nodes, pods));
@@ -117,9 +134,15 @@ impl Fleet {
     }
 }
 
-fn hear_of_pods(commons: &Commons, roster: &Roster, census: &mut Census, change: Change<Sighting>) {
+fn hear_of_pods(
+    commons: &Commons,
+    arrivals: &Arrivals,
+    roster: &Roster,
+    census: &mut Census,
+    change: Change<Sighting>,
+) {
     for news in commons.boards.pods.news(change) {
-        let earlier = commons.boards.pods.post(&news);
+        let earlier = commons.boards.pods.post(&news, Some(arrivals));
         match news {
             News::Gone(pod) => {
                 commons.dice.forget(&pod.uid);

@@ -34,6 +34,7 @@ use crate::{
     eviction,
     outage::{Kind, Spell},
     scenario::{POOL_LABEL, ZONE_LABEL},
+    traffic::Traffic,
 };
 
 /// Holds the name of the fleet that made a Node.
@@ -44,7 +45,7 @@ pub const KWOK_VALUE: &str = "fake";
 
 /// Nodes that start over ten seconds or more renew their leases evenly.
 const STARTS_PER_SECOND: u32 = 100;
-const STARTS_AT_ONCE: u32 = 16;
+const STARTS_AT_ONCE: u32 = 8;
 /// How long a node that cannot register holds up the next.
 const START_PATIENCE: Duration = Duration::from_secs(10);
 /// Pods of a Node without a pod CIDR get their addresses from 100.64.0.0/10, which no public host has.
@@ -62,13 +63,17 @@ pub struct Commons {
 }
 
 impl Commons {
-    pub fn new(fleet: Fleet, client: &Client) -> Self {
+    pub fn new(fleet: Fleet, client: &Client, traffic: Arc<Traffic>) -> Self {
         let boards = Arc::new(Boards::default());
         Self {
             client: client.fed_by(boards.clone()),
             boards,
             dice: Dice::new(fleet.scenario.seed),
-            gate: Gate { pace: Limiter::new(STARTS_PER_SECOND, 1), places: Semaphore::new(STARTS_AT_ONCE as usize) },
+            gate: Gate {
+                pace: Limiter::new(STARTS_PER_SECOND, 1),
+                places: Semaphore::new(STARTS_AT_ONCE as usize),
+                traffic,
+            },
             began: Instant::now(),
             next_address: AtomicU32::new(0),
             fleet,
@@ -88,13 +93,17 @@ impl Commons {
 pub struct Gate {
     pace: Limiter,
     places: Semaphore,
+    traffic: Arc<Traffic>,
 }
 
 impl Gate {
     async fn enter(&self) -> SemaphorePermit<'_> {
         self.pace.take().await;
         match self.places.acquire().await {
-            Ok(place) => place,
+            Ok(place) => {
+                self.traffic.room().await;
+                place
+            }
             Err(_) => pending().await,
         }
     }

@@ -60,7 +60,7 @@ impl Roster {
                     }
                 },
             }
-            self.commons.boards.nodes.post(&news);
+            self.commons.boards.nodes.post(&news, None);
         }
         if !std::mem::replace(&mut self.listed, true) {
             let absent = |name: &String| !self.members.contains_key(name) && !self.left_alone.contains(name);

@@ -1,6 +1,6 @@
 //! The fleet's calls to the API server: how many are under way, and how many there have been.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use ferrolet_api::{Body, Error, Lane, Transport};
@@ -8,10 +8,12 @@ use ferrolet_backend::async_trait;
 use futures_util::future::OptionFuture;
 use http::{Request, Response};
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, task::yield_now, time::timeout};
 
-const WRITES_AT_ONCE: usize = 48;
-const EVENTS_AT_ONCE: usize = 12;
+const WRITES_AT_ONCE: usize = 16;
+const EVENTS_AT_ONCE: usize = 16;
+/// The longest that a storm of events holds up one node or pod.
+const EVENTS_PATIENCE: Duration = Duration::from_millis(100);
 
 /// By resource and verb.
 pub type Calls = BTreeMap<(String, String), Tally>;
@@ -38,6 +40,14 @@ impl Traffic {
             writes: Semaphore::new(WRITES_AT_ONCE),
             events: Semaphore::new(EVENTS_AT_ONCE),
         }
+    }
+
+    /// Waits until the calls that are queued now have begun. Work that is let in only then keeps the queues short.
+    pub async fn room(&self) {
+        // The work that was let in last gets to make its calls.
+        yield_now().await;
+        drop(timeout(EVENTS_PATIENCE, self.events.acquire()).await);
+        drop(self.writes.acquire().await);
     }
 
     pub fn calls(&self) -> Calls {

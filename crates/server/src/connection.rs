@@ -3,7 +3,7 @@
 use std::{
     convert::Infallible,
     error::Error,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -48,13 +48,14 @@ pub(crate) async fn serve(
     routes: Arc<Routes>,
     known: Arc<AtomicBool>,
 ) {
-    if let Err(error) = converse(socket, &door, &routes, &known).await {
+    if let Err(error) = converse(socket, peer.ip(), &door, &routes, &known).await {
         tracing::debug!(%peer, error = error_chain(&*error), "a connection ended badly");
     }
 }
 
 async fn converse(
     socket: TcpStream,
+    peer: IpAddr,
     door: &Door,
     routes: &Routes,
     known: &AtomicBool,
@@ -73,7 +74,7 @@ async fn converse(
         let (chain, upgraded) = (&chain, &upgraded);
         Box::pin(async move {
             let upgrade = hyper::upgrade::on(&mut request);
-            let (Ok(reply) | Err(reply)) = answer(request, chain, door, routes, known).await;
+            let (Ok(reply) | Err(reply)) = answer(request, peer, chain, door, routes, known).await;
             let Reply { response, session } = reply;
             *upgraded.lock() = session.map(|session| (upgrade, session));
             Ok::<_, Infallible>(*response)
@@ -97,6 +98,7 @@ async fn converse(
 
 async fn answer(
     request: http::Request<Incoming>,
+    peer: IpAddr,
     chain: &[CertificateDer<'static>],
     door: &Door,
     routes: &Routes,
@@ -105,7 +107,7 @@ async fn answer(
     let request = Request::new(request);
     let reach = match door {
         Door::Secure(secure) => {
-            secure.1.admit(chain, &request).await?;
+            secure.1.admit(peer, chain, &request).await?;
             known.store(true, Ordering::Relaxed);
             Reach::Everything
         }

@@ -1,10 +1,11 @@
 //! Who is asking, and whether they may.
 
 mod cache;
+mod pace;
 mod review;
 mod user;
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use ferrolet_api::Client;
 use http::{HeaderMap, Method, StatusCode, header::AUTHORIZATION};
@@ -45,8 +46,8 @@ impl Guard {
     }
 
     /// Lets a request pass, or gives the refusal.
-    pub async fn admit(&self, chain: &[CertificateDer<'_>], request: &Request) -> Answer<()> {
-        let user = self.authenticate(chain, &request.head.headers).await;
+    pub async fn admit(&self, peer: IpAddr, chain: &[CertificateDer<'_>], request: &Request) -> Answer<()> {
+        let user = self.authenticate(peer, chain, &request.head.headers).await;
         let user = user.ok_or_else(|| Reply::error(StatusCode::UNAUTHORIZED, "Unauthorized"))?;
         if self.always_allow {
             return Ok(());
@@ -72,7 +73,7 @@ impl Guard {
     }
 
     /// A client whose credentials are bad is not taken for one that has none.
-    async fn authenticate(&self, chain: &[CertificateDer<'_>], headers: &HeaderMap) -> Option<Arc<User>> {
+    async fn authenticate(&self, peer: IpAddr, chain: &[CertificateDer<'_>], headers: &HeaderMap) -> Option<Arc<User>> {
         let mut anonymous = self.anonymous;
         if let (Some(authorities), [leaf, intermediates @ ..]) = (&self.client_ca, chain) {
             match authorities.current().await.verify(leaf, intermediates).map(|()| User::of_certificate(leaf)) {
@@ -83,7 +84,7 @@ impl Guard {
             anonymous = false;
         }
         if let (true, Some(token)) = (self.token_review, bearer_token(headers)) {
-            let reviewed = self.reviewer.as_ref()?.user_of(token).await;
+            let reviewed = self.reviewer.as_ref()?.user_of(token, peer).await;
             return reviewed.inspect_err(|error| tracing::warn!(%error, "cannot review a token")).ok()?;
         }
         anonymous.then(|| User::anonymous().into())

@@ -1,6 +1,6 @@
 //! Asking the API server about tokens and permissions.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use ferrolet_api::{Client, Error, Limiter};
 use serde::Deserialize;
@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     cache::{Cache, Key},
+    pace::FairPace,
     user::User,
 };
 use crate::ServerSettings;
@@ -38,7 +39,7 @@ pub(super) struct Reviewer {
     node_name: String,
     users: Cache<Option<Arc<User>>>,
     permissions: Cache<bool>,
-    token_pace: Limiter,
+    token_pace: FairPace,
     permission_pace: Limiter,
     token_ttl: Duration,
     allowed_ttl: Duration,
@@ -52,7 +53,7 @@ impl Reviewer {
             node_name,
             users: Cache::default(),
             permissions: Cache::default(),
-            token_pace: Limiter::new(PER_SECOND, BURST),
+            token_pace: FairPace::new(PER_SECOND, BURST),
             permission_pace: Limiter::new(PER_SECOND, BURST),
             token_ttl: settings.token_ttl,
             allowed_ttl: settings.allowed_ttl,
@@ -61,12 +62,12 @@ impl Reviewer {
     }
 
     /// Whose token this is, if anybody's.
-    pub async fn user_of(&self, token: &str) -> Result<Option<Arc<User>>, Error> {
+    pub async fn user_of(&self, token: &str, peer: IpAddr) -> Result<Option<Arc<User>>, Error> {
         let key = Key::of(token);
         if let Some(user) = self.users.get(key) {
             return Ok(user);
         }
-        self.token_pace.take().await;
+        self.token_pace.take(peer).await;
         let review =
             json!({ "apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": { "token": token } });
         let verdict = self.ask("/apis/authentication.k8s.io/v1/tokenreviews", &review).await?;

@@ -44,7 +44,7 @@ fn node(name: &str) -> String {
 /// The same spec, for the scheduler to place on a node with these labels.
 fn placed(labels: Value, spec: Value) -> Value {
     let tolerations = json!([{"key": "kwok.x-k8s.io/node", "operator": "Exists"}]);
-    merge(spec, json!({"nodeName": null, "nodeSelector": labels, "tolerations": tolerations}))
+    merge(spec, json!({"nodeName": "", "nodeSelector": labels, "tolerations": tolerations}))
 }
 
 fn annotate(t: &Test, pod: &str, cause: &str, value: &str) -> Result<Value> {
