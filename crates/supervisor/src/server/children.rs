@@ -5,19 +5,31 @@ use std::{
     io,
     os::fd::OwnedFd,
     sync::{Arc, Weak},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
-use tokio::io::{Interest, unix::AsyncFd};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    time::{Instant, sleep},
+};
 
-use crate::{procfs::exit_code, sys};
+use crate::{
+    procfs::{Process, exit_code},
+    protocol::LAUNCH_TIME,
+    sys,
+};
+
+const HANDOVER_LOOKS: Duration = Duration::from_millis(1);
 
 /// One process, and never a later one with the same id.
 pub(super) struct Handle {
     pid: Pid,
     /// None if it had been reaped before it was known.
     fd: Option<AsyncFd<OwnedFd>>,
+    /// Whether it becomes a child once its launcher's last process has gone, which may be after its own exit.
+    is_inherited: bool,
 }
 
 impl Handle {
@@ -46,7 +58,7 @@ impl Children {
         let pid = Pid::from_raw(pid.max(0)).ok_or(io::ErrorKind::InvalidInput)?;
         let fd = sys::register(process::pidfd_open(pid, PidfdFlags::empty())?, Interest::READABLE)?;
         self.codes.lock().insert(pid.as_raw_pid(), None);
-        Ok(Handle { pid, fd: Some(fd) })
+        Ok(Handle { pid, fd: Some(fd), is_inherited: false })
     }
 
     /// Call this before a launch whose process may exit before its id is known.
@@ -60,15 +72,15 @@ impl Children {
     /// As [`hold`](Self::hold), for the process of such a launch.
     pub(super) fn claim(&self, pid: i32, orphans: &Orphans) -> io::Result<Handle> {
         let Some((code, id)) = orphans.lock().remove(&pid).zip(Pid::from_raw(pid.max(0))) else {
-            return self.hold(pid);
+            return Ok(Handle { is_inherited: true, ..self.hold(pid)? });
         };
         self.codes.lock().insert(pid, Some(code));
-        Ok(Handle { pid: id, fd: None })
+        Ok(Handle { pid: id, fd: None, is_inherited: true })
     }
 
     /// Kills a child, and the group that it leads. Until it is reaped, its id can be nobody else's.
     pub(super) fn kill_group(&self, child: &Handle) {
-        if self.codes.lock().get(&child.pid()) == Some(&None) {
+        if self.is_unreaped(child) {
             // It may lead no group, or have exited.
             process::kill_process_group(child.pid, Signal::KILL).ok();
             child.signal(Signal::KILL).ok();
@@ -82,7 +94,20 @@ impl Children {
             drop(fd.readable().await);
         }
         self.reap();
+        let deadline = Instant::now() + LAUNCH_TIME;
+        while process.is_inherited
+            && self.is_unreaped(process)
+            && Process::read(process.pid()).is_some()
+            && Instant::now() < deadline
+        {
+            sleep(HANDOVER_LOOKS).await;
+            self.reap();
+        }
         self.forget(process)
+    }
+
+    fn is_unreaped(&self, process: &Handle) -> bool {
+        self.codes.lock().get(&process.pid()) == Some(&None)
     }
 
     pub(super) fn forget(&self, process: &Handle) -> Option<i32> {

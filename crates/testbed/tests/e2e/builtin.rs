@@ -7,6 +7,7 @@ use crate::harness::*;
 
 pub const CASES: &[Case] = &[
     case!(containers_can_be_listed_inspected_and_read),
+    case!(containers_that_exit_at_once_keep_output_and_code),
     case!(runtime_class_names_an_oci_runtime),
     case!(images_stop_signal_is_sent),
     case!(pause_process_reaps_and_holds_nothing),
@@ -49,6 +50,23 @@ fn containers_can_be_listed_inspected_and_read(t: &Test) -> Result<()> {
     assert!(items(&containers(t, &["--json"])?.parse()?).contains(&inspected));
     until("the last line", || Ok(containers(t, &["logs", "--tail=1", short])?.trim() == "two"))?;
     assert_contains(&format!("{:#}", containers(t, &["clear"]).unwrap_err()), "another ferrolet is using");
+    Ok(())
+}
+
+/// These may be gone before the OCI runtime is, and so before the supervisor knows of them.
+fn containers_that_exit_at_once_keep_output_and_code(t: &Test) -> Result<()> {
+    let codes = 1..=20;
+    let each =
+        codes.clone().map(|code| container(&format!("c{code}"), &format!("echo {code}; exit {code}"), json!({})));
+    t.create("pod", once(json!({"containers": Vec::from_iter(each)})))?;
+    let ended = t.wait_phase("pod", "Failed")?;
+    for code in codes {
+        assert_eq!(status_of(&ended, &format!("c{code}"))["state"]["terminated"]["exitCode"], code);
+        assert_eq!(
+            t.cluster.shell(&format!("cut -d' ' -f4 /var/log/pods/{}_*/c{code}/0.log", t.namespace))?.trim(),
+            code.to_string()
+        );
+    }
     Ok(())
 }
 
