@@ -140,6 +140,10 @@ impl Engine for Builtin {
         Ok(ImageFsInfoResponse { image_filesystems: vec![self.0.image_usage().await?], ..Default::default() })
     }
 
+    async fn network_changed(&self) {
+        self.0.network.changed().await;
+    }
+
     fn whereabouts(&self, id: &str) -> Option<Whereabouts> {
         if let Ok(sandbox) = self.0.sandbox(id) {
             // Dashboards pick a pod's network series by its having an image.

@@ -12,6 +12,7 @@
 //! Each sandbox and container has a directory before anything is made for it, and loses it last. Every way of undoing can
 //! be repeated, so whatever a killed agent or a power cut leaves is found and finished.
 
+mod attach_lock;
 mod container;
 mod engine;
 mod handlers;
@@ -39,7 +40,7 @@ use ferrolet_supervisor::{Supervisor, helper, procfs};
 use futures_util::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
 
-use crate::{container::Container, handlers::Handlers, layout::Layout, sandbox::Sandbox};
+use crate::{attach_lock::AttachLock, container::Container, handlers::Handlers, layout::Layout, sandbox::Sandbox};
 pub use crate::{
     handlers::has_oci_runtime,
     inventory::{Inventory, ListedContainer},
@@ -64,6 +65,7 @@ struct Core {
     layout: Layout,
     boot_id: String,
     cgroups: CgroupMount,
+    attach_lock: Arc<AttachLock>,
     host: ferrolet_oci::Host,
     handlers: Handlers,
     network: Network,
@@ -91,6 +93,7 @@ impl Builtin {
             boot_id: procfs::boot_id().map_err(Error::from)?,
             network: Network::new(settings.network),
             images: Store::open(&settings.images_dir).await.map_err(Error::from)?.with_settings(settings.pulls),
+            attach_lock: AttachLock::new(cgroups.clone()),
             pull_observer: OnceLock::new(),
             sandboxes: Mutex::default(),
             containers: Mutex::default(),

@@ -81,6 +81,7 @@ impl From<CallError> for Error {
 /// A connection to the runtime and its image service.
 pub struct Client {
     link: Link,
+    pace: Pace,
     /// `runtimeRequestTimeout`.
     pub(crate) timeout: Duration,
     /// Signalled by any sign that the runtime is unwell.
@@ -97,7 +98,6 @@ struct Sockets {
     runtime: Service,
     images: Service,
     tethers: Tethers,
-    pace: Pace,
 }
 
 #[derive(Clone)]
@@ -120,8 +120,7 @@ impl Client {
     pub(crate) fn new(settings: &CriSettings) -> Result<Arc<Self>, SetupError> {
         let runtime = Service::new(&settings.endpoint)?;
         let images = settings.image_endpoint.as_deref().map_or_else(|| Ok(runtime.clone()), Service::new)?;
-        let (tethers, pace) = Default::default();
-        Ok(Self::over(Link::Sockets(Box::new(Sockets { runtime, images, tethers, pace })), settings))
+        Ok(Self::over(Link::Sockets(Box::new(Sockets { runtime, images, tethers: Tethers::default() })), settings))
     }
 
     pub(crate) fn of_engine(engine: Arc<dyn Engine>, settings: &CriSettings) -> Arc<Self> {
@@ -129,8 +128,8 @@ impl Client {
     }
 
     fn over(link: Link, settings: &CriSettings) -> Arc<Self> {
-        let (trouble, operations) = Default::default();
-        Arc::new(Self { link, timeout: settings.request_timeout, trouble, operations })
+        let (pace, trouble, operations) = Default::default();
+        Arc::new(Self { link, pace, timeout: settings.request_timeout, trouble, operations })
     }
 
     /// The runtime, if it is in this process.
@@ -168,7 +167,7 @@ impl Client {
         work: BoxFuture<'a, Result<T, Error>>,
         limit: Duration,
     ) -> BoxFuture<'a, Result<T, CallError>> {
-        Box::pin(async move {
+        self.paced(path, async move {
             let begun = Instant::now();
             let outcome = tokio::time::timeout(limit, work).await;
             self.operations.count(method(path), begun.elapsed(), !matches!(outcome, Ok(Ok(_))));
@@ -185,7 +184,7 @@ impl Client {
         limit: Duration,
     ) -> BoxFuture<'a, Result<Bytes, CallError>> {
         let service = if path.contains("ImageService") { &sockets.images } else { &sockets.runtime };
-        let call = Box::pin(async move {
+        self.paced(path, async move {
             let exchange = async {
                 let tether = match path {
                     StartContainerRequest::PATH => Some(sockets.tethers.get(&service.socket).await),
@@ -214,8 +213,13 @@ impl Client {
             };
             self.trouble.notify_one();
             Err(CallError::NoAnswer(format!("no answer to {method} from {}: {cause}", service.address)))
-        });
-        if path == RunPodSandboxRequest::PATH { Box::pin(sockets.pace.in_turn(call)) } else { call }
+        })
+    }
+
+    /// The wait for a turn does not count against a call's deadline.
+    fn paced<'a, T: 'a>(&'a self, path: &str, call: impl Future<Output = T> + Send + 'a) -> BoxFuture<'a, T> {
+        let call: BoxFuture<'a, T> = Box::pin(call);
+        if path == RunPodSandboxRequest::PATH { Box::pin(self.pace.in_turn(call)) } else { call }
     }
 }
 

@@ -48,6 +48,9 @@ pub trait Engine: Send + Sync + 'static {
     async fn remove_image(&self, request: RemoveImageRequest) -> Result<Empty>;
     async fn image_fs_info(&self, request: ImageFsInfoRequest) -> Result<ImageFsInfoResponse>;
 
+    /// Returns once the status would say something else of the network than it last did.
+    async fn network_changed(&self);
+
     /// Where a sandbox or container is, if it runs.
     fn whereabouts(&self, id: &str) -> Option<Whereabouts>;
 

@@ -51,7 +51,10 @@ pub async fn monitor(client: Arc<Client>, notifier: Notifier) {
                 notifier.all_pods_changed();
             }
             last = Some(state);
-            tokio::join!(pause_since(start), tokio::time::sleep(SETTLING));
+            match client.engine() {
+                Some(engine) if state == State::NoNetwork => engine.network_changed().await,
+                _ => drop(tokio::join!(pause_since(start), tokio::time::sleep(SETTLING))),
+            }
         }
     }
 }

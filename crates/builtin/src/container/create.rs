@@ -33,10 +33,11 @@ struct Materials {
 impl Core {
     pub(crate) async fn create_container(self: &Arc<Self>, request: CreateContainerRequest) -> Result<String> {
         let sandbox = self.sandbox(&request.pod_sandbox_id)?;
-        let _in_use = sandbox.stopped.read().await;
+        let _in_use = sandbox.dismantled.read().await;
         if !sandbox.is_ready() {
             return Err(Error::Unavailable("the pod's sandbox has stopped".into()));
         }
+        self.attach_lock.expect_use();
         let container =
             Arc::new(Container::new(self.layout.new_home(Kind::Container), Record::default(), State::Created));
         let prepared = Box::pin(self.prepare(&container, &sandbox, request)).await;

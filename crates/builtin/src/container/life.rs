@@ -33,7 +33,7 @@ impl Core {
     pub(crate) async fn start_container(self: &Arc<Self>, container: &Arc<Container>) -> Result<()> {
         let sandbox = self.sandbox(&container.record.lock().sandbox).ok();
         let _in_use = match &sandbox {
-            Some(sandbox) => Some(sandbox.stopped.read().await),
+            Some(sandbox) => Some(sandbox.dismantled.read().await),
             None => None,
         };
         let turn = container.turn.lock().await;

@@ -1,6 +1,9 @@
 //! Making, stopping and removing sandboxes.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use ferrolet_backend::{Error, Result, Timestamp};
 use ferrolet_cri::api::RunPodSandboxRequest;
@@ -8,6 +11,7 @@ use ferrolet_storage::{blocking, remove_tree};
 use ferrolet_supervisor::{records::publish, unreachable};
 use futures_util::future::join_all;
 use prost::Message;
+use tokio::time::sleep;
 
 use super::{Record, Sandbox};
 use crate::{
@@ -15,6 +19,9 @@ use crate::{
     container::{Container, nanoseconds},
     layout::Kind,
 };
+
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LAST_RETRY: Duration = Duration::from_secs(120);
 
 impl Core {
     pub(crate) fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>> {
@@ -28,6 +35,7 @@ impl Core {
     }
 
     pub(crate) async fn run_sandbox(self: &Arc<Self>, request: RunPodSandboxRequest) -> Result<()> {
+        self.attach_lock.expect_use();
         let record = Record {
             program: self.handlers.program(&request.runtime_handler)?.to_string_lossy().into_owned(),
             config: request.config.unwrap_or_default(),
@@ -35,6 +43,10 @@ impl Core {
             boot_id: self.boot_id.clone(),
         };
         let sandbox = Arc::new(Sandbox::new(self.layout.new_home(Kind::Sandbox), record));
+        // Some plugins name what they make after the pod, so an earlier sandbox's network must be gone.
+        for earlier in self.all_sandboxes().iter().filter(|other| !other.is_ready() && other.name() == sandbox.name()) {
+            Box::pin(self.dismantle(earlier)).await?;
+        }
         let (supervisor, built) = tokio::join!(self.supervisor.retain(), Box::pin(self.build(&sandbox)));
         let built = built.and(supervisor.map_err(unreachable));
         // What cannot be undone now is listed as not ready, and the node goes on stopping it.
@@ -71,17 +83,46 @@ impl Core {
         if sandbox.shares_processes() { self.follow_pause(sandbox).await } else { Ok(()) }
     }
 
-    pub(crate) async fn stop_sandbox(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
-        let mut stopped = sandbox.stopped.write().await;
-        if *stopped {
-            return Ok(());
+    /// Returns when nothing runs in the sandbox, and its host ports are free. The rest is mostly a wait for the kernel,
+    /// which need not delay the news of a job's end.
+    pub(crate) async fn stop_sandbox(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<()> {
+        if sandbox.record.config.port_mappings.iter().any(|port| port.host_port != 0) {
+            return Box::pin(self.dismantle(sandbox)).await;
         }
+        let _alone = sandbox.dismantled.write().await;
+        self.halt(sandbox).await?;
+        if !sandbox.is_being_dismantled.swap(true, Ordering::Relaxed) {
+            tokio::spawn(self.clone().keep_dismantling(sandbox.clone()));
+        }
+        Ok(())
+    }
+
+    async fn keep_dismantling(self: Arc<Self>, sandbox: Arc<Sandbox>) {
+        let mut pause = FIRST_RETRY;
+        while let Err(error) = Box::pin(self.dismantle(&sandbox)).await {
+            let (namespace, pod) = sandbox.name();
+            tracing::warn!(%error, namespace, pod, "a stopped pod still holds its network or its mounts");
+            sleep(pause).await;
+            pause = LAST_RETRY.min(pause * 2);
+        }
+    }
+
+    /// Ends every process of a sandbox, whose lock is held.
+    async fn halt(&self, sandbox: &Sandbox) -> Result<()> {
         remove_tree(&sandbox.ready_file())?;
         sandbox.ready.send_replace(None);
-        let members = self.members(sandbox);
-        all(members.iter().map(|member| self.stop_container(member, Duration::ZERO))).await?;
-        self.stop_pause(sandbox).await?;
+        all(self.members(sandbox).iter().map(|member| self.stop_container(member, Duration::ZERO))).await?;
+        Box::pin(self.stop_pause(sandbox)).await
+    }
 
+    /// Frees all that a sandbox holds but its record and its containers' files.
+    async fn dismantle(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
+        let mut dismantled = sandbox.dismantled.write().await;
+        if *dismantled {
+            return Ok(());
+        }
+        self.halt(sandbox).await?;
+        let members = self.members(sandbox);
         let disconnect = async {
             let outcome = self.network.del(&sandbox.network_record()).await;
             outcome.map_err(|error| Error::failed(format!("failed to take down the pod's network: {error}")))
@@ -95,12 +136,12 @@ impl Core {
             Ok(remove_tree(&own.home.run)?)
         })
         .await?;
-        *stopped = true;
+        *dismantled = true;
         Ok(())
     }
 
     pub(crate) async fn remove_sandbox(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
-        Box::pin(self.stop_sandbox(sandbox)).await?;
+        Box::pin(self.dismantle(sandbox)).await?;
         all(self.members(sandbox).iter().map(|member| self.remove_container(member))).await?;
         let own = sandbox.clone();
         blocking(move || own.home.erase()).await?;

@@ -3,7 +3,12 @@
 mod life;
 mod pause;
 
-use std::{fs, net::IpAddr, path::PathBuf, sync::OnceLock};
+use std::{
+    fs,
+    net::IpAddr,
+    path::PathBuf,
+    sync::{OnceLock, atomic::AtomicBool},
+};
 
 use ferrolet_cni::Namespaces;
 use ferrolet_cri::api::{
@@ -40,12 +45,14 @@ pub struct Sandbox {
     /// The first process of the namespace that its containers share.
     pause: OnceLock<i32>,
     /// Whether this agent has taken it all down. It is held for reading while a container is created or started.
-    pub stopped: RwLock<bool>,
+    pub dismantled: RwLock<bool>,
+    is_being_dismantled: AtomicBool,
 }
 
 impl Sandbox {
     fn new(home: Home, record: Record) -> Self {
-        Self { home, record, ready: watch::Sender::new(None), pause: OnceLock::new(), stopped: RwLock::new(false) }
+        let (ready, pause, dismantled, is_being_dismantled) = Default::default();
+        Self { home, record, ready, pause, dismantled, is_being_dismantled }
     }
 
     /// It blocks.
@@ -69,6 +76,11 @@ impl Sandbox {
 
     fn network_record(&self) -> PathBuf {
         self.home.state.join("network")
+    }
+
+    /// Its pod's namespace and name.
+    fn name(&self) -> (&str, &str) {
+        self.record.config.metadata.as_ref().map_or(("", ""), |pod| (&pod.namespace, &pod.name))
     }
 
     pub fn is_nameless(&self) -> bool {

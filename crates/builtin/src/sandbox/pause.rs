@@ -35,6 +35,7 @@ use crate::{Core, container::SETTLING_TIME, lodging::lodge};
 pub const PAUSE: Helper = Helper { subcommand: "__pause", name: c"pause", main };
 /// The user and group of Kubernetes' own pause image.
 const NOBODY: u32 = 65535;
+const KILL: &[(i32, Duration)] = &[(libc::SIGKILL, SETTLING_TIME)];
 
 impl Sandbox {
     fn pause_dir(&self) -> PathBuf {
@@ -98,8 +99,6 @@ impl Core {
         }
     }
 }
-
-const KILL: &[(i32, Duration)] = &[(libc::SIGKILL, SETTLING_TIME)];
 
 fn read_only_program() -> io::Result<OwnedFd> {
     let program =
