@@ -24,7 +24,8 @@ fn user_namespace_hides_the_hosts_root(t: &Test) -> Result<()> {
     let volume = json!({"secret": {"secretName": "secret", "defaultMode": 0o400}});
     let mut firsts = Vec::new();
     for name in ["one", "other"] {
-        t.start(name, merge(mounting(volume.clone(), json!({})), json!({"hostUsers": false})))?;
+        let namespaces = json!({"hostUsers": false, "shareProcessNamespace": name == "other"});
+        t.start(name, merge(mounting(volume.clone(), json!({})), namespaces))?;
         let seen = t.exec(name, "cat /proc/self/uid_map; stat -Lc %u /data/key; cat /data/key")?;
         let ["0", first, "65536", "0", "hidden"] = words(&seen)[..] else { panic!("{name} saw {seen:?}") };
         firsts.push(first.parse::<u32>()?);

@@ -7,6 +7,8 @@ pub mod systemd;
 /// The beginnings of the names of the cases that run on a guest.
 pub const SELECTION: &[&str] = &[
     "guest::",
+    "builtin::dead_",
+    "builtin::pause_",
     "eviction::greedy_",
     "eviction::storage_",
     "resources::",
