@@ -17,7 +17,7 @@ use ferrolet_backend::{
     api::{self, NodeSystemInfo, Taint},
 };
 use ferrolet_formats::Quantity;
-use ferrolet_node::{Backend, HeartbeatSettings, Node, NodeControl, NodeSettings, Reservation};
+use ferrolet_node::{Backend, Clock, HeartbeatSettings, Node, NodeControl, NodeSettings, Reservation};
 use ferrolet_sim::{SimRuntime, SimSettings};
 use futures_util::future::OptionFuture;
 use tokio::{
@@ -263,6 +263,7 @@ async fn build(commons: &Commons, machine: &SimRuntime, heartbeat: &HeartbeatSet
         None
     });
     let mut settings = NodeSettings { heartbeat: heartbeat.clone(), ..NodeSettings::new("") };
+    settings.clock = Clock::Anchored(machine.now(), Instant::now());
     // The machine loses no hints. This is about as often as a token is renewed.
     settings.resync_period = Duration::from_mins(40);
     Node::new(Backend::containers(machine.clone()), Some(commons.client.clone()), server, settings)

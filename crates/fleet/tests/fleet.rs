@@ -179,6 +179,28 @@ async fn a_resting_pod_has_no_task_and_wakes_for_whatever_concerns_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_pod_rests_while_its_probes_pass_and_fails_them_on_time() {
+    let api = FakeApi::new();
+    let running = Running::start(&api, fleet(1, ""));
+    let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    pass(10).await;
+    let (idle, began) = (tasks(), tokio::time::Instant::now());
+    let probe = json!({"tcpSocket": {"port": 80}, "periodSeconds": 10, "failureThreshold": 3});
+    let causes = json!({"readinessProbe": "fail@95s,pass@105s,fail@195s,pass@255s", "livenessProbe": "fail@395s"});
+    running.create("web", "fleet-0", causes, json!({"readinessProbe": probe, "livenessProbe": probe}));
+    pass(60).await;
+    assert_eq!(tasks(), idle + 1, "only the machine's timer");
+    api.wait_for(&pod("web"), |pod| !ready(pod)).await;
+    // A pod that wakes knows its start to the second.
+    let is_at = |second: u64| (second - 1..=second).contains(&began.elapsed().as_secs());
+    assert!(is_at(220), "one failure is not enough, and the third in a row is");
+    api.wait_for(&pod("web"), ready).await;
+    assert!(is_at(260));
+    api.wait_for(&pod("web"), |pod| app(pod)["restartCount"] == 1).await;
+    assert!(is_at(420));
+}
+
+#[tokio::test(start_paused = true)]
 async fn effects_follow_from_causes() {
     let api = FakeApi::new();
     let running = Running::start(&api, fleet(1, "pods:\n- match: {image: 'absent*'}\n  pullFailures: always"));

@@ -109,7 +109,7 @@ impl Server {
         let guard = Guard::new(&self.settings, node_name.clone(), client, self.client_ca);
         let routes = Arc::new(Routes::new(self.settings, node_name, backend, directory));
         let run = async |listener: Option<Listener>, door| match listener {
-            Some(listener) => listener.run(Arc::new(door), routes.clone()).await,
+            Some(listener) => Box::pin(listener.run(Arc::new(door), routes.clone())).await,
             None => pending().await,
         };
         tokio::select! {

@@ -77,6 +77,8 @@ impl SimRuntime {
                 let age = now - run.started.unwrap_or(now);
                 run.script = script.clone();
                 world.set_usage(&id, script.usage);
+                world.announce_turns(&id);
+                world.changed.push(pod.uid().into());
                 if let Some(run_time) = script.run_time {
                     world.end_after(&id, run_time.saturating_sub(age), script.exit_code, script.exit_reason);
                 }

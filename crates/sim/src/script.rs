@@ -50,6 +50,11 @@ impl Script {
         Self { run_time: Some(after), exit_code: code, ..Self::default() }
     }
 
+    /// The ages at which the answer to a probe may change.
+    pub(crate) fn turns(&self) -> impl Iterator<Item = Duration> {
+        [&self.startup, &self.liveness, &self.readiness].into_iter().flat_map(|it| &it.0).map(|(age, _)| *age)
+    }
+
     pub(crate) fn passes(&self, kind: ProbeKind, age: Duration) -> bool {
         let Verdicts(changes) = match kind {
             ProbeKind::Startup => &self.startup,

@@ -24,7 +24,7 @@ pub(crate) struct World {
     pub images: BTreeMap<String, Image>,
     pub failed_pulls: BTreeMap<String, u32>,
     pub addresses: Addresses,
-    /// When runs are due to exit. An entry outlives a run that ends sooner.
+    /// When runs are due to exit, or to answer a probe differently. An entry outlives a run that ends sooner.
     pub exits: BTreeSet<(Duration, ContainerId)>,
     /// The pods that the node has yet to be told about.
     pub changed: Vec<PodUid>,
@@ -90,8 +90,10 @@ impl World {
             && let Some((due, id)) = self.exits.pop_first()
         {
             self.now = due;
-            if let Some((_, code, reason)) = self.run(&id).ok().and_then(|run| run.ending.take()) {
-                self.exit(&id, Exit { code, reason, ..Exit::default() });
+            match self.running(&id).map(|run| run.ending.take_if(|(at, ..)| *at <= due)) {
+                Ok(Some((_, code, reason))) => self.exit(&id, Exit { code, reason, ..Exit::default() }),
+                Ok(None) => self.changed.push(owner(&id).into()),
+                Err(_) => {}
             }
         }
         self.now = now;
@@ -247,9 +249,19 @@ impl World {
         let run = self.run(id)?;
         (run.facts.state, run.started) = (ContainerState::Running { started: epoch + now }, Some(now));
         self.set_usage(id, script.usage);
+        self.announce_turns(id);
         self.note(owner(id), Effect::Started(name));
         self.end_after(id, script.run_time.unwrap_or(Duration::MAX), script.exit_code, script.exit_reason);
         Ok(())
+    }
+
+    /// Has the node told whenever the answer to one of the run's probes changes.
+    pub(crate) fn announce_turns(&mut self, id: &ContainerId) {
+        let now = self.now;
+        let Ok(run) = self.running(id) else { return };
+        let turns = run.script.turns().map(|age| run.started.unwrap_or(now).saturating_add(age));
+        let turns: Vec<_> = turns.filter(|due| *due > now).map(|due| (due, id.clone())).collect();
+        self.exits.extend(turns);
     }
 
     pub(crate) fn set_usage(&mut self, id: &ContainerId, usage: Usage) {

@@ -141,11 +141,13 @@ impl Worker {
         plan.wake_at
     }
 
-    /// Whether the facts are fresh, and they call for no step but the upkeep of volumes.
+    /// Whether the facts are fresh, and they call for no step but the upkeep of volumes and probes that pass.
     fn is_idle(&self) -> bool {
         let busy = match self.life.is_ending() {
             true => self.life.stage() != Stage::Released || !self.cancels.is_empty(),
-            false => self.cancels.len() != self.upkeeps,
+            false => {
+                self.cancels.iter().filter(|(action, _)| !self.site.passing.covers(action)).count() != self.upkeeps
+            }
         };
         !busy && !self.stale && self.reading.is_none() && self.site.shared.capabilities().notifies
     }
@@ -172,7 +174,11 @@ impl Worker {
                 Err(_) => std::future::pending().await, // the async runtime is shutting down
             },
             Some(facts) = OptionFuture::from(self.reading.as_mut()) => self.take_facts(facts),
-            () = cell.hint.notified() => self.stale = true,
+            () = cell.hint.notified() => {
+                self.stale = true;
+                self.site.passing.forget();
+            }
+            () = self.site.passing.grown.notified() => {}
             () = cell.recovered.notified() => {
                 self.life.retry_now();
                 (self.stale, self.read_failures) = (true, 0);

@@ -2,18 +2,52 @@
 
 use std::{pin::pin, time::Duration};
 
-use ferrolet_backend::{ProbeKind, Result};
+use ferrolet_backend::{ContainerId, ProbeKind, Result};
 use ferrolet_probe::Outcome;
 use ferrolet_rules::{
-    lifecycle::Done,
+    lifecycle::{Action, Done},
     probing::{Schedule, Streak, probe_of},
 };
-use tokio::time::{Instant, sleep, sleep_until};
+use parking_lot::Mutex;
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, sleep_until},
+};
 
 use super::steps::RunSite;
 
 /// A probe that cannot be run at all is tried this often, and then counts for nothing.
 const TRIES: usize = 3;
+
+/// The probes that the runtime has passed since its last hint. They do not keep a pod from resting, because a runtime
+/// whose pods rest gives a hint when one of its answers changes.
+#[derive(Default)]
+pub(super) struct Passing {
+    probes: Mutex<Vec<(ContainerId, ProbeKind)>>,
+    pub grown: Notify,
+}
+
+impl Passing {
+    pub fn note(&self, id: &ContainerId, kind: ProbeKind, passed: bool) {
+        let (mut probes, probe) = (self.probes.lock(), (id.clone(), kind));
+        if !passed {
+            probes.retain(|other| *other != probe);
+        } else if !probes.contains(&probe) {
+            probes.push(probe);
+            self.grown.notify_one();
+        }
+    }
+
+    pub fn forget(&self) {
+        self.probes.lock().clear();
+    }
+
+    /// Whether `action` is a probe that will go on as it is until the next hint.
+    pub fn covers(&self, action: &Action) -> bool {
+        let Action::Probe { id, kind, verdict, .. } = action else { return false };
+        (*kind == ProbeKind::Liveness || *verdict == Some(true)) && self.probes.lock().contains(&(id.clone(), *kind))
+    }
+}
 
 /// Probes until the verdict is other than `verdict`. A container that was never ready has none until it is.
 pub(super) async fn until_change(run: RunSite, kind: ProbeKind, since: Instant, verdict: Option<bool>) -> Result<Done> {

@@ -42,6 +42,7 @@ pub(super) struct Site {
     pub pod: watch::Receiver<Arc<Pod>>,
     /// What earlier steps looked up for the sandbox.
     pub found: Mutex<Found>,
+    pub passing: probes::Passing,
 }
 
 #[derive(Default)]
@@ -71,9 +72,12 @@ impl RunSite {
         })
     }
 
-    /// Counts a probe for `/metrics/probes`.
+    /// Counts a probe for `/metrics/probes`, and notes how it went.
     pub fn count_probe(&self, kind: ProbeKind, passed: Option<bool>, begun: Instant) {
         let shared = &self.site.shared;
+        if shared.capabilities().probes {
+            self.site.passing.note(&self.id, kind, passed == Some(true));
+        }
         if let Some(cell) = shared.pods.get(self.site.pod().uid()) {
             shared.metrics.probed(&cell, &self.name, kind, passed, begun);
         }
@@ -106,7 +110,7 @@ fn whole(work: BoxFuture<'static, Result<()>>) -> Step {
 
 impl Site {
     pub fn new(shared: Arc<Shared>, runtime: Arc<dyn ContainerRuntime>, pod: watch::Receiver<Arc<Pod>>) -> Self {
-        Self { shared, runtime, pod, found: Mutex::default() }
+        Self { shared, runtime, pod, found: Mutex::default(), passing: Default::default() }
     }
 
     pub fn pod(&self) -> Arc<Pod> {
@@ -222,7 +226,8 @@ impl Site {
             host_ips: node.ips.clone(),
             allocatable: node.allocatable.clone(),
         };
-        spec.process = self.shared.resolver.process(pod, &spec.container, &placement).await?;
+        let devices = self.runtime.equip(pod, &spec.container).await?;
+        spec.process = self.shared.resolver.process(pod, &spec.container, &placement, &devices).await?;
         if let Some(storage) = self.runtime.storage() {
             spec.mounts = storage.mounts(pod, &spec.container, &spec.process.sub_paths).await?;
             spec.block_devices = storage.devices(pod, &spec.container)?;
