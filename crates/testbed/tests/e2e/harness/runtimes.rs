@@ -10,6 +10,7 @@ const SWAPS: &str = "hands the node's pods to the stock kubelet";
 const NEED_CONTAINERD: &[(&str, &str)] = &[
     ("certificates::a_token_is_enough_to_join", SWAPS),
     ("cpus::assignments_survive", SWAPS),
+    ("csi::mounts_outlive", SWAPS),
     ("devices::assignments_outlive", SWAPS),
     ("doctor::", SWAPS),
     ("dra::claims_outlive", SWAPS),
