@@ -1,8 +1,9 @@
-//! The project's tasks: `cargo xtask demo`, `test`, `bench`, `vm-test` and `package`.
+//! The project's tasks: `cargo xtask demo`, `test`, `bench`, `vm-test`, `layout` and `package`.
 
 mod bench;
 mod cargo;
 mod demo;
+mod layout;
 mod package;
 mod test;
 mod vm_test;
@@ -39,6 +40,8 @@ enum Task {
     Bench(bench::Options),
     /// Test the Debian package on a virtual machine with systemd and cgroup v2
     VmTest(vm_test::Options),
+    /// List the functions that a working node runs, for the linker
+    Layout,
     /// Make a Debian package; this needs no root
     Package(package::Options),
 }
@@ -68,6 +71,7 @@ fn run(Arguments { agent, runtime, task }: Arguments) -> Result<()> {
             demo::run(&options, &given_or_built(&["--package=ferrolet"])?.on(runtime.unwrap_or_default()))
         }
         Task::VmTest(options) => vm_test::run(&options, agent, runtime.unwrap_or_default()),
+        Task::Layout => layout::run(&given_or_built(layout::BUILD)?),
         Task::Package(options) => package::run(&options, agent),
         Task::Test(options) => test::run(&options, agent, runtime),
         Task::Bench(options) => {

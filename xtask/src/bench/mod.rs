@@ -17,7 +17,8 @@ use anyhow::{Context, Result};
 use ferrolet_testbed::{Agent, Runtime};
 use serde_json::{Value, json};
 
-use self::run::{Row, Run};
+use self::run::Row;
+pub use self::run::{NAMESPACE, Run};
 
 #[derive(Clone, Copy)]
 struct Part {
@@ -73,7 +74,8 @@ impl Options {
 }
 
 pub fn run(options: &Options, agent: &Agent, only: Option<Runtime>) -> Result<()> {
-    let compared: Vec<Part> = options.parts().iter().copied().filter(|part| ![VIRTUAL, FLEET].contains(&part.name)).collect();
+    let compared: Vec<Part> =
+        options.parts().iter().copied().filter(|part| ![VIRTUAL, FLEET].contains(&part.name)).collect();
     let first = only.unwrap_or_default();
     let on = |runtime| match only.is_none_or(|only| only == runtime) {
         true => measure(&agent.on(runtime), if runtime == first { options.parts() } else { &compared }),

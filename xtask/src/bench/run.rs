@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ferrolet_testbed::object::{pod, ready};
-use ferrolet_testbed::{AGENT, Agent, Cluster, NODE, Watch, until_within};
+use ferrolet_testbed::{AGENT, Agent, Cluster, NODE, Runtime, Watch, until_within};
 use serde_json::{Value, json};
 
 use super::usage;
@@ -27,13 +27,17 @@ pub struct Run {
 }
 
 impl Run {
+    pub fn without_agent(runtime: Runtime) -> Result<Self> {
+        let cluster = Cluster::up()?;
+        cluster.use_runtime(runtime)?;
+        let pods = cluster.api().watch(&format!("{NAMESPACE}/pods"))?.with_patience(PATIENCE);
+        Ok(Self { pods, cluster, rows: Vec::new() })
+    }
+
     /// Starts a cluster and the agent, and takes the measurements that every run has.
     pub fn start(agent: &Agent) -> Result<Self> {
-        let cluster = Cluster::up()?;
-        cluster.use_runtime(agent.runtime())?;
-        let pods = cluster.api().watch(&format!("{NAMESPACE}/pods"))?.with_patience(PATIENCE);
-        let nodes = cluster.api().watch("/api/v1/nodes")?;
-        let mut run = Self { pods, cluster, rows: Vec::new() };
+        let mut run = Self::without_agent(agent.runtime())?;
+        let nodes = run.cluster.api().watch("/api/v1/nodes")?;
 
         let began = Instant::now();
         run.cluster.start_agent(agent)?;
