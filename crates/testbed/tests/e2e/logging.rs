@@ -34,11 +34,12 @@ fn is_quiet_and_says_each_thing_once(t: &Test) -> Result<()> {
 fn suits_the_journal(t: &Test) -> Result<()> {
     let agent = t.cluster.service(AGENT);
     let kubeconfig = t.cluster.node_kubeconfig(NODE)?;
+    let runtime = if t.is_builtin() { "--container-runtime-endpoint=builtin" } else { "" };
     for format in ["text", "json"] {
         // systemd says which stream is the journal's in this way.
         let script = format!(
             "JOURNAL_STREAM=$(stat -Lc %d:%i /proc/self/fd/2) exec \"$0\" --config={AGENT_CONFIG} \
-             --kubeconfig={kubeconfig} --node-ip={NODE_IP} --logging-format={format} -v=4"
+             --kubeconfig={kubeconfig} --node-ip={NODE_IP} --logging-format={format} -v=4 {runtime}"
         );
         agent.launch(["sh".as_ref(), "-c".as_ref(), script.as_ref(), t.agent.program().as_os_str()])?;
         let hook = json!({"lifecycle": {"postStart": shell("printf 'one\\n<0>\\033[31mtwo'; exit 1")}});

@@ -140,7 +140,8 @@ fn api_ports(t: &Test) -> Result<Vec<String>> {
 fn full_disk_is_reported_and_restarts_nothing(t: &Test) -> Result<()> {
     let disk = t.shared("disk");
     let shell = |script: &str| t.cluster.run(t.cluster.command("sh").args(["-ec", script, &disk]));
-    shell("mkdir $0; mount -t tmpfs -o size=1m tmpfs $0")?;
+    // The built-in runtime keeps its images there too.
+    shell("mkdir $0; mount -t tmpfs -o size=16m tmpfs $0")?;
     let agent = t
         .agent
         .with_flag(&format!("--root-dir={disk}/root"))
@@ -167,7 +168,16 @@ fn full_disk_is_reported_and_restarts_nothing(t: &Test) -> Result<()> {
     assert_eq!(instances(&t.wait_ready("old")?), instances(&before));
     // Only this agent knows where their volumes are.
     t.api.delete(&t.path("pods"))?;
-    ["old", "new"].into_iter().try_for_each(|pod| t.wait_gone(pod))
+    ["old", "new"].into_iter().try_for_each(|pod| t.wait_gone(pod))?;
+    if t.is_builtin() {
+        t.cluster.service(AGENT).stop()?;
+        t.cluster.run(t.cluster.command(t.agent.program()).args([
+            "containers",
+            "clear",
+            &format!("--root-dir={disk}/root"),
+        ]))?;
+    }
+    Ok(())
 }
 
 fn damaged_record_of_static_pods_restarts_nothing(t: &Test) -> Result<()> {

@@ -11,6 +11,7 @@ const NEED_CONTAINERD: &[(&str, &str)] = &[
     ("certificates::a_token_is_enough_to_join", SWAPS),
     ("cpus::assignments_survive", SWAPS),
     ("csi::mounts_outlive", SWAPS),
+    ("csi::mounts_outlive", SWAPS),
     ("devices::assignments_outlive", SWAPS),
     ("doctor::", SWAPS),
     ("dra::claims_outlive", SWAPS),
