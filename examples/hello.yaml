@@ -20,7 +20,7 @@ spec:
         - sh
         - -c
         - |
-          trap 'echo Goodbye.; exit' TERM
+          trap 'echo Goodbye.; exit 0' TERM
           echo Serving http://localhost:8080
           httpd -f -v -h /site &
           wait

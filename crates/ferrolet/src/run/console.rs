@@ -74,9 +74,9 @@ impl Console {
             *printed = Instant::now();
             self.note(&format!("{image}: {state}"));
         }
+        bar.set_message(state);
         bar.set_length(total_bytes);
         bar.set_position(bytes);
-        bar.set_message(state);
     }
 
     /// Takes away the bars of pulls that will not finish.

@@ -25,6 +25,7 @@ pub fn is_installed() -> bool {
 }
 
 /// Masquerades what leaves `subnet`, and lets it and its answers past a `FORWARD` chain that drops, as Docker's does.
+/// Nothing else gets in but through a host port.
 pub fn open(slot: &Slot, subnet: &str, has_host_ports: bool) -> Result<()> {
     let note = |path: &Path| fs::write(path, "").during("create", path);
     if has_host_ports && !saved("nat")?.contains(PORT_CHAINS) {
@@ -33,8 +34,12 @@ pub fn open(slot: &Slot, subnet: &str, has_host_ports: bool) -> Result<()> {
     note(&slot.directory().join(HAS_RULES))?;
     let tag = format!("-m comment --comment {}", slot.name());
     apply("nat", &format!("-A POSTROUTING -s {subnet} ! -d {subnet} {tag} -j MASQUERADE\n"))?;
-    let inward = format!("-I FORWARD -d {subnet} -m conntrack --ctstate RELATED,ESTABLISHED,DNAT {tag} -j ACCEPT\n");
-    apply("filter", &format!("-I FORWARD -s {subnet} {tag} -j ACCEPT\n{inward}"))
+    let rules = [
+        format!("-I FORWARD -s {subnet} {tag} -j ACCEPT\n"),
+        format!("-I FORWARD -d {subnet} -m conntrack --ctstate RELATED,ESTABLISHED,DNAT {tag} -j ACCEPT\n"),
+        format!("-A FORWARD -d {subnet} {tag} -j DROP\n"),
+    ];
+    apply("filter", &rules.concat())
 }
 
 /// Removes a slot's rules.

@@ -142,6 +142,8 @@ fn example_serves_and_nothing_is_left(t: &Test) -> Result<()> {
     assert_contains(&run_text(t, &example)?.stderr, "hello cannot have the host port 8080/TCP");
 
     // The node's own pod stands for the world outside.
+    let reach = format!("timeout 2 wget -qO- http://{}/ || true", address_in(&hello.log()));
+    assert_eq!(t.exec("resident", &reach)?, "", "a port that is no host port is open");
     let fetch = format!("timeout 60 wget -qO- http://{}/", text(&resident["status"]["podIP"]));
     t.cluster.shell("iptables --wait --policy FORWARD DROP")?;
     let client = run(t, &[pod("client", once(running(&fetch, json!({}))))]);
@@ -156,6 +158,10 @@ fn example_serves_and_nothing_is_left(t: &Test) -> Result<()> {
     assert_eq!(traces(t)?, before);
     assert_eq!(instances(&t.wait_ready("resident")?), instances(&resident));
     Ok(())
+}
+
+fn address_in(log: &str) -> &str {
+    log.split_once("Ready at ").and_then(|(_, rest)| rest.split(',').next()).expect("no address is shown")
 }
 
 /// What a run could leave on the machine.
