@@ -62,6 +62,7 @@ fn the_defaults_are_safe_with_or_without_a_file() {
     assert_eq!(bare.eviction.thresholds.len(), 5);
     let containerd = PathBuf::from("/run/containerd/containerd.sock");
     assert_eq!(bare.runtime.endpoint, Endpoint::Sockets { runtime: containerd.clone(), images: containerd });
+    assert_eq!(settings("containerRuntimeEndpoint: builtin", "").runtime.endpoint, Endpoint::Builtin);
 }
 
 #[test]
@@ -366,6 +367,7 @@ fn a_bad_flag_is_named() {
         ("--node-labels=node-role.kubernetes.io/a=", "--node-labels node-role.kubernetes.io/a: a node may not"),
         ("--hostname-override=../a", "--hostname-override: \"../a\" must be"),
         ("--register-with-taints=a:Never", "--register-with-taints: the effect \"Never\""),
+        ("--container-runtime-endpoint=builtin --image-service-endpoint=/a", "--image-service-endpoint: the built-in"),
         ("--container-runtime-endpoint=tcp://a:1", "--container-runtime-endpoint: expected unix://"),
         ("--manifest-url=https://a:b@c/", "--manifest-url: a URL is not kept secret"),
         ("--config=/no/such/file", "/no/such/file: No such file"),

@@ -1,6 +1,6 @@
 //! The machine: what the agent requires of it at the start.
 
-use ferrolet_config::Settings;
+use ferrolet_config::{Endpoint, Settings};
 use ferrolet_linux::{
     HostAdmission,
     cgroups::CgroupMount,
@@ -13,14 +13,21 @@ use crate::kubelet::{allocation, translate};
 
 /// Volumes use `openat2`, and `statx`'s mount IDs.
 const OLDEST_KERNEL: (u32, u32) = (5, 8);
+/// The built-in runtime uses `mount_setattr`.
+const OLDEST_KERNEL_FOR_BUILTIN: (u32, u32) = (5, 12);
 
 /// Gives the host's part of admission, if it could be set up.
 pub fn examine(settings: &Settings, report: &mut Report) -> Option<HostAdmission> {
     const START: &str = "Change the host or the setting; ferrolet would not start.";
     let host = translate::runtime(settings).host;
     let system = machine::system_info(&report.require(Size::read(), START)?);
-    if machine::kernel_release(&system.kernel_version) < OLDEST_KERNEL {
-        report.danger(format_args!("the kernel is {}", system.kernel_version), "Use Linux 5.8 or later.");
+    let (major, minor) =
+        if settings.runtime.endpoint == Endpoint::Builtin { OLDEST_KERNEL_FOR_BUILTIN } else { OLDEST_KERNEL };
+    if machine::kernel_release(&system.kernel_version) < (major, minor) {
+        report.danger(
+            format_args!("the kernel is {}", system.kernel_version),
+            &format!("Use Linux {major}.{minor} or later."),
+        );
     }
     if let Some(cgroups) = report.require(CgroupMount::open(&host.cgroup_mount), START) {
         let version = if cgroups.is_unified() { 2 } else { 1 };

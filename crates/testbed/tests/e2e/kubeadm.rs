@@ -16,6 +16,7 @@ const UNIT_FLAGS: &str = "--bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubel
 fn init_and_reset(t: &Test) -> Result<()> {
     let machine = &Cluster::without_control_plane()?;
     let agent = machine.service(AGENT);
+    machine.use_runtime(t.agent.runtime())?;
     configure(machine)?;
     // The preflight checks load kernel modules, and the add-ons' images are not here.
     let init = "kubeadm init --config=/run/kubeadm.yaml --skip-phases=preflight,addon";
@@ -24,7 +25,8 @@ fn init_and_reset(t: &Test) -> Result<()> {
 
     // With no systemd, kubeadm leaves it to us to start the kubelet.
     kubeadm.wait_until("kubeadm to wait for the kubelet", || Ok(kubeadm.log().contains("[wait-control-plane]")))?;
-    let unit = format!(". /var/lib/kubelet/kubeadm-flags.env; exec \"$0\" {UNIT_FLAGS} $KUBELET_KUBEADM_ARGS");
+    let extra = if t.is_builtin() { "--container-runtime-endpoint=builtin" } else { "" };
+    let unit = format!(". /var/lib/kubelet/kubeadm-flags.env; exec \"$0\" {UNIT_FLAGS} $KUBELET_KUBEADM_ARGS {extra}");
     agent.launch(["sh".as_ref(), "-c".as_ref(), unit.as_ref(), t.agent.program().as_os_str()])?;
     let ended = kubeadm.wait();
     let pod_logs = machine.output(machine.command("sh").args(["-c", "tail -n 3 /var/log/pods/*/*/*.log"]), "")?.stdout;
@@ -46,8 +48,16 @@ fn init_and_reset(t: &Test) -> Result<()> {
     assert_contains(&machine.kubectl(&["get", "nodes", "--no-headers"])?, "control-plane");
 
     agent.stop()?;
+    if t.is_builtin() {
+        machine.run(machine.command(t.agent.program()).args(["containers", "clear"]))?;
+    }
     machine.run(machine.command("kubeadm").args(["reset", "--force"]))?;
-    assert_eq!(machine.ctr(&["containers", "list", "--quiet"])?, "");
+    let left = if t.is_builtin() {
+        machine.shell("ls /run/ferrolet")?
+    } else {
+        machine.ctr(&["containers", "list", "--quiet"])?
+    };
+    assert_eq!(left, "");
     assert_eq!(fs::read_dir(machine.path("/var/lib/kubelet"))?.count(), 0);
     Ok(())
 }

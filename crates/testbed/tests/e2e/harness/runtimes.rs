@@ -17,7 +17,6 @@ const NEED_CONTAINERD: &[(&str, &str)] = &[
     ("dra::claims_outlive", SWAPS),
     ("guest::machine::kubeadm_", "uses kubeadm's default runtime"),
     ("guest::systemd::switch_", SWAPS),
-    ("kubeadm::", "uses kubeadm's default runtime"),
     ("network::iptables_has", SWAPS),
     ("outages::hung_runtime", "freezes containerd"),
     ("outages::runtime_crash", "kills containerd"),
