@@ -70,9 +70,14 @@ impl State {
 
     pub fn update_facts(&self, update: impl FnOnce(&mut Facts)) {
         let changed = self.facts.send_if_modified(|facts| {
-            let before = facts.clone();
-            update(facts);
-            *facts != before
+            // An equal answer is dropped, since others share the one that is there.
+            let mut updated = facts.clone();
+            update(&mut updated);
+            let differs = *facts != updated;
+            if differs {
+                *facts = updated;
+            }
+            differs
         });
         if changed {
             self.publish_view();

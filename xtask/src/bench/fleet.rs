@@ -45,7 +45,9 @@ pub fn measure(run: &mut Run, nodes: usize) -> Result<()> {
         until_within("the nodes", PATIENCE, || Ok(service.log().contains(&format!("nodes: {nodes}/{nodes} Ready"))))?;
         service.pid()
     };
-    let alone = anonymous_mib(start(1)?)?;
+    let first = start(1)?;
+    sleep(SETTLING);
+    let alone = anonymous_mib(first)?;
     service.stop()?;
 
     let pods = nodes * PODS_PER_NODE;
