@@ -24,10 +24,8 @@ pub fn examine(settings: &Settings, report: &mut Report) -> Option<HostAdmission
     let (major, minor) =
         if settings.runtime.endpoint == Endpoint::Builtin { OLDEST_KERNEL_FOR_BUILTIN } else { OLDEST_KERNEL };
     if machine::kernel_release(&system.kernel_version) < (major, minor) {
-        report.danger(
-            format_args!("the kernel is {}", system.kernel_version),
-            &format!("Use Linux {major}.{minor} or later."),
-        );
+        let finding = format!("the kernel is {}, and {major}.{minor} is needed", system.kernel_version);
+        report.danger(finding, "Use a later one.");
     }
     if let Some(cgroups) = report.require(CgroupMount::open(&host.cgroup_mount), START) {
         let version = if cgroups.is_unified() { 2 } else { 1 };
