@@ -17,9 +17,7 @@ impl Allocation {
         let (uid, request) = (pod.uid(), request::of(&self.policies, pod));
         let state = &mut *self.state.lock();
         let is_new = !self.holders(state).contains(uid);
-        if state.in_doubt.remove(uid) {
-            self.wake_waiters(state);
-        }
+        self.settle(state, uid);
 
         let mut draft = state.assignments.clone();
         drop_unwanted(&mut draft, &request);

@@ -89,7 +89,8 @@ impl Allocation {
             cpus_changed: Notify::new(),
             notifier: OnceLock::new(),
         };
-        allocation.state.lock().in_doubt = allocation.pods();
+        let holders = allocation.holders(&allocation.state.lock());
+        allocation.state.lock().in_doubt = holders;
         Ok(Arc::new(allocation))
     }
 
@@ -141,7 +142,7 @@ impl Allocation {
 
     /// The pods that hold anything.
     pub fn pods(&self) -> BTreeSet<PodUid> {
-        self.holders(&self.state.lock())
+        self.holders(&self.state.lock()).into_iter().chain(self.devices.claim_users()).collect()
     }
 
     /// Gives a pod what it does not have yet. Only [`Rejected`](ferrolet_backend::Error::Rejected) is final.
@@ -152,15 +153,14 @@ impl Allocation {
         self.devices.prepare(pod).await
     }
 
-    /// Readies a container's devices for a start, and says what it is to be made with.
-    pub async fn equip(&self, pod: &Pod, container: &Container) -> Result<Equipment> {
-        let edits = self.devices.before_start(pod, container).await?;
+    /// What a container is to be made with, after [`Devices::before_start`].
+    pub fn equipment(&self, pod: &Pod, container: &Container) -> Equipment {
         let memory_nodes = self.state.lock().assignments.get(pod.uid(), &container.name).map(Grant::memory_nodes);
-        Ok(Equipment {
+        Equipment {
             cpus: self.cpus(pod.uid(), &container.name),
             memory_nodes: memory_nodes.unwrap_or_default(),
-            edits,
-        })
+            edits: self.devices.edits(pod, container),
+        }
     }
 
     /// The CPUs that a container should run on now; none for any.
@@ -183,16 +183,13 @@ impl Allocation {
 
     /// Takes back all that a pod holds.
     pub async fn release(self: &Arc<Self>, pod: &str) -> Result<()> {
-        // A plugin that hangs keeps its devices, but not the pod's CPUs.
         if self.take_back(pod) {
             self.save().await;
         }
-        self.devices.release(pod).await?;
-        let mut state = self.state.lock();
-        if state.in_doubt.remove(pod) {
-            self.wake_waiters(&mut state);
-        }
-        Ok(())
+        self.devices.release(pod).await;
+        self.settle(&mut self.state.lock(), pod);
+        // Last, so that a driver which hangs keeps nothing but its claims.
+        self.devices.unprepare(pod).await
     }
 
     /// Says why a running pod cannot be resized so (`canResizePod`).
@@ -221,8 +218,16 @@ impl Allocation {
         }
     }
 
+    /// The pods that hold what another could be refused for. Claims are the scheduler's to share out.
     fn holders(&self, state: &State) -> BTreeSet<PodUid> {
-        state.assignments.pods().map(PodUid::from).chain(self.devices.pods()).collect()
+        state.assignments.pods().map(PodUid::from).chain(self.devices.holders()).collect()
+    }
+
+    /// Notes that a pod has either gone or come to stay.
+    fn settle(&self, state: &mut State, pod: &str) {
+        if state.in_doubt.remove(pod) {
+            self.wake_waiters(state);
+        }
     }
 
     fn take_back(&self, pod: &str) -> bool {

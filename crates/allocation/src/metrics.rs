@@ -50,8 +50,9 @@ impl Tally {
 }
 
 impl Allocation {
-    /// Adds the managers' series to a page.
+    /// Adds the managers' and the device plugins' series to a page.
     pub fn write_metrics(&self, page: &mut Page) {
+        self.devices.write_metrics(page);
         let state = self.state.lock();
         if let Some(cpu) = &self.policies.cpu {
             state.tallies.cpu.write(page, "cpu_manager_pinning", "exclusive CPUs");

@@ -1,11 +1,11 @@
 //! The container level of backend.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use crate::{
     ContainerId, ContainerSpec, Error, HeldPod, Image, NodeBackend, PodFacts, PodRef, PodStorage, RegistryCredentials,
     Result, SandboxId, SandboxSpec,
-    api::{Pod, Probe},
+    api::{Container, Pod, Probe},
     async_trait,
 };
 
@@ -46,6 +46,12 @@ pub trait ContainerRuntime: NodeBackend {
     /// and for a running pod after each start of the agent.
     async fn prepare(&self, _pod: &Arc<Pod>) -> Result<()> {
         Ok(())
+    }
+
+    /// Gets a container's devices ready, before each [`start`](Self::start), and gives the variables that they add.
+    /// The pod's own variables override these.
+    async fn equip(&self, _pod: &Pod, _container: &Container) -> Result<BTreeMap<String, String>> {
+        Ok(BTreeMap::new())
     }
 
     /// Hears, perhaps many times, that a pod has begun to stop for good, so that a new pod can wait for what it holds.

@@ -24,7 +24,7 @@ const RUN_ERROR: &str = "RunContainerError";
 impl CriRuntime {
     pub(crate) async fn create_and_start(&self, spec: &ContainerSpec) -> Result<()> {
         let (pod, container) = (&spec.sandbox.pod, &spec.container);
-        let equipment = self.allocation.equip(pod, container).await?;
+        let equipment = self.allocation.equipment(pod, container);
         let cpus = equipment.cpus.clone();
         let resized = self.actuated.differs(pod, container);
         if resized {

@@ -3,18 +3,17 @@
 use ferrolet_allocation::Equipment;
 
 use crate::{
-    api::{CdiDevice, ContainerConfig, Device, KeyValue, Mount},
+    api::{CdiDevice, ContainerConfig, Device, Mount},
     config::Translator,
 };
 
 impl Translator<'_> {
-    /// Where a plugin names the same variable, annotation or path as the pod, the pod is heard.
-    pub fn equip(&self, config: &mut ContainerConfig, Equipment { cpus, memory_nodes, mut edits }: Equipment) {
+    /// Where a plugin names the same annotation or path as the pod, the pod is heard. Its variables are resolved with
+    /// the pod's.
+    pub fn equip(&self, config: &mut ContainerConfig, Equipment { cpus, memory_nodes, edits }: Equipment) {
         let resources = config.linux.get_or_insert_default().resources.get_or_insert_default();
         (resources.cpuset_cpus, resources.cpuset_mems) = (cpus.to_string(), memory_nodes.to_string());
 
-        edits.envs.retain(|key, _| config.envs.iter().all(|own| own.key != *key));
-        config.envs.extend(edits.envs.into_iter().map(|(key, value)| KeyValue { key, value: value.into_bytes() }));
         for (key, value) in edits.annotations {
             config.annotations.entry(key).or_insert(value);
         }

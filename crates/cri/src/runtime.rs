@@ -1,13 +1,16 @@
 //! The calls of the node, each handed to the module that owns its subject.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
 use ferrolet_backend::{
     ContainerId, ContainerRuntime, ContainerSpec, Error, HeldPod, Image, PodExt, PodFacts, PodRef, PodStorage,
-    RegistryCredentials, Result, RunOutcome, SandboxId, SandboxSpec, api::Pod, async_trait,
+    RegistryCredentials, Result, RunOutcome, SandboxId, SandboxSpec,
+    api::{Container, Pod},
+    async_trait,
 };
 use ferrolet_linux::cgroups::PodCgroups;
 use ferrolet_storage::{blocking, element};
@@ -77,6 +80,10 @@ impl ContainerRuntime for CriRuntime {
         self.actuated.adopt(pod);
         let resizing = pod.declared_containers().any(|container| self.actuated.differs(pod, container));
         self.on_cgroup(pod, move |cgroups, pod, limits| Ok(cgroups.ensure(pod, limits, resizing)?)).await
+    }
+
+    async fn equip(&self, pod: &Pod, container: &Container) -> Result<BTreeMap<String, String>> {
+        self.allocation.devices().before_start(pod, container).await
     }
 
     fn leaving(&self, pod: &PodRef) {

@@ -14,6 +14,7 @@ mod pod_resources;
 mod state_file;
 
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -25,6 +26,7 @@ use ferrolet_backend::{
     NodeDescription, Notifier, PodUid, Result,
     api::{Container, Pod},
 };
+use ferrolet_formats::prometheus::Page;
 use ferrolet_grpc::Router;
 use ferrolet_plugins::Registry;
 use ferrolet_storage::{During, FileError, if_present, make_dirs};
@@ -75,7 +77,7 @@ impl Devices {
     pub fn serve(self: &Arc<Self>, state: Arc<dyn NodeState>, registry: &mut Registry) -> Result<(), FileError> {
         self.node.state.get_or_init(|| state.clone());
         registry.handle("DevicePlugin", self.plugins.serve()?);
-        registry.handle("DRAPlugin", self.claims.drivers.start());
+        registry.handle("DRAPlugin", self.claims.start());
         listen(&self.root_dir.join("pod-resources"), pod_resources::router(self.clone(), state))
     }
 
@@ -116,22 +118,42 @@ impl Devices {
         Box::pin(self.claims.prepare(pod)).await
     }
 
-    /// Gets a container's devices ready for one run, and says what that run needs to reach them.
-    pub async fn before_start(&self, pod: &Pod, container: &Container) -> Result<Edits> {
-        let mut edits = Box::pin(self.plugins.before_start(pod, container)).await?;
-        edits.add_cdi_devices(self.claims.cdi_devices(pod, container));
-        Ok(edits)
+    /// Gets a container's devices ready for one run, and gives the variables that they add to it.
+    pub async fn before_start(&self, pod: &Pod, container: &Container) -> Result<BTreeMap<String, String>> {
+        Box::pin(self.plugins.before_start(pod, container)).await?;
+        Ok(self.plugins.edits(pod, container).envs)
     }
 
-    /// Takes back all that a stopped pod holds.
-    pub async fn release(&self, pod: &str) -> Result<()> {
+    /// What a container needs to reach its devices, after [`before_start`](Self::before_start).
+    pub fn edits(&self, pod: &Pod, container: &Container) -> Edits {
+        let mut edits = self.plugins.edits(pod, container);
+        edits.add_cdi_devices(self.claims.cdi_devices(pod, container));
+        edits
+    }
+
+    /// Takes back the plugins' devices from a stopped pod. No plugin is asked.
+    pub async fn release(&self, pod: &str) {
         self.plugins.release(pod).await;
+    }
+
+    /// Ends a stopped pod's use of its claims.
+    pub async fn unprepare(&self, pod: &str) -> Result<()> {
         Box::pin(self.claims.release(pod)).await
     }
 
-    /// The pods that hold anything, some perhaps more than once.
-    pub fn pods(&self) -> Vec<PodUid> {
-        [self.plugins.pods(), self.claims.pods()].concat()
+    /// The pods that hold plugins' devices, some perhaps more than once.
+    pub fn holders(&self) -> Vec<PodUid> {
+        self.plugins.pods()
+    }
+
+    /// The pods that use claims, some perhaps more than once.
+    pub fn claim_users(&self) -> Vec<PodUid> {
+        self.claims.pods()
+    }
+
+    /// Adds the device plugins' series to a page.
+    pub fn write_metrics(&self, page: &mut Page) {
+        self.plugins.write_metrics(page);
     }
 }
 

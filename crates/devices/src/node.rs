@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use ferrolet_backend::{
-    Error, Notifier, PodExt,
+    Error, Notifier, PodExt, Timestamp,
     api::{ContainerStateRunning, Pod},
 };
 use ferrolet_rules::status::container_statuses;
@@ -16,6 +16,8 @@ use ferrolet_topology::{CpuSet, NumaMask};
 pub trait NodeState: Send + Sync + 'static {
     /// The `chosen` pods that are admitted and have not ended, each with the node's latest status for it.
     fn active_pods(&self, chosen: &dyn Fn(&Pod) -> bool) -> Vec<Arc<Pod>>;
+    /// When the Node object was made, once that is known.
+    fn created(&self) -> Option<Timestamp>;
     /// What one container has to itself.
     fn pinned(&self, pod: &str, container: &str) -> Pinned;
     /// All that containers could have to themselves.
@@ -53,6 +55,10 @@ pub(crate) struct Node {
 impl Node {
     pub fn active_pods(&self, chosen: &dyn Fn(&Pod) -> bool) -> Vec<Arc<Pod>> {
         self.state.get().map(|state| state.active_pods(chosen)).unwrap_or_default()
+    }
+
+    pub fn created(&self) -> Option<Timestamp> {
+        self.state.get()?.created()
     }
 
     /// Whether any container of the pod runs. The pod's own status can be from before a reboot.

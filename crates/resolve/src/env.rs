@@ -40,6 +40,8 @@ pub(crate) struct Inputs<'a> {
     pub placement: &'a Placement,
     pub found: &'a Found,
     pub services: &'a BTreeMap<String, String>,
+    /// The command line and sub-paths can refer to these, but other variables cannot (`GenerateRunContainerOptions`).
+    pub devices: &'a BTreeMap<String, String>,
 }
 
 impl Inputs<'_> {
@@ -78,7 +80,7 @@ impl Inputs<'_> {
             };
             env.set(variable.name.clone(), value.map_err(|error| error.to_string())?);
         }
-        for (name, value) in self.services {
+        for (name, value) in self.services.iter().chain(self.devices) {
             if env.get(name).is_none() {
                 env.set(name.clone(), value.clone().into_bytes());
             }
@@ -161,12 +163,16 @@ mod tests {
     use super::*;
     use crate::testing::{found, pod, seeded};
 
-    fn process(mut container: Value) -> Result<Process, String> {
+    fn process(container: Value) -> Result<Process, String> {
+        process_with(container, &BTreeMap::new())
+    }
+
+    fn process_with(mut container: Value, devices: &BTreeMap<String, String>) -> Result<Process, String> {
         container["name"] = json!("app");
         let pod = pod(json!({"containers": [container]}));
         let services = [("DB_HOST".into(), "10.0.0.9".into())].into();
         let (container, placement) = (&pod.containers()[0], &Placement::default());
-        Inputs { pod: &pod, container, placement, found: &found(), services: &services }.process()
+        Inputs { pod: &pod, container, placement, found: &found(), services: &services, devices }.process()
     }
 
     fn lines(process: &Process) -> Vec<String> {
@@ -212,6 +218,20 @@ mod tests {
         assert_eq!(process.command, ["run", "$(color)"]);
         assert_eq!(process.args, ["10.0.0.9:dark-blue", "$(POD)"]);
         assert_eq!(process.sub_paths, ["", "$(POD)", "logs/web"]);
+    }
+
+    #[test]
+    fn the_variables_of_devices_come_last_and_reach_the_command_line() {
+        let devices = ["GPU", "OWN", "DB_HOST"].map(|name| (name.to_owned(), "device".to_owned())).into();
+        let container = json!({
+            "env": [{"name": "OWN", "value": "own $(GPU)"}],
+            "args": ["$(GPU)", "$(OWN)", "$$(GPU)"],
+            "volumeMounts": [{"name": "v", "mountPath": "/a", "subPathExpr": "$(GPU)"}],
+        });
+        let process = process_with(container, &devices).unwrap();
+        assert_eq!(lines(&process), ["OWN=own $(GPU)", "DB_HOST=10.0.0.9", "GPU=device"]);
+        assert_eq!(process.args, ["device", "own $(GPU)", "$(GPU)"]);
+        assert_eq!(process.sub_paths, ["device"]);
     }
 
     #[test]

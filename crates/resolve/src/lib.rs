@@ -19,7 +19,7 @@ mod source;
 mod testing;
 mod token;
 
-use std::{net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use ferrolet_api::{Client, Objects, Recorder, Services};
 use ferrolet_backend::{
@@ -108,7 +108,14 @@ impl Resolver {
     }
 
     /// A container's command line and environment. Any pod but a static one waits for the first list of Services.
-    pub async fn process(&self, pod: &Pod, container: &Container, placement: &Placement) -> Result<Process> {
+    /// `devices` holds the variables that the container's devices add.
+    pub async fn process(
+        &self,
+        pod: &Pod,
+        container: &Container,
+        placement: &Placement,
+        devices: &BTreeMap<String, String>,
+    ) -> Result<Process> {
         let mut references = self.open(pod, &mut env::sources(container.env_from.or_empty(), container.env.or_empty()));
         let mut visible = Vec::new();
         if let Some(cluster) = &self.0.cluster {
@@ -120,7 +127,8 @@ impl Resolver {
             };
         }
         let process = references.fetch_all().await.and_then(|found| {
-            env::Inputs { pod, container, placement, found: &found, services: &services::variables(&visible) }.process()
+            let services = &services::variables(&visible);
+            env::Inputs { pod, container, placement, found: &found, services, devices }.process()
         });
         process.map_err(|message| Error::waiting("CreateContainerConfigError", message))
     }

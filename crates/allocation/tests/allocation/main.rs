@@ -61,7 +61,7 @@ fn pod(uid: &str, cpus: &[&str]) -> Pod {
 /// The CPUs and memory nodes of a pod's first container.
 async fn place(allocation: &Arc<Allocation>, pod: &Pod) -> Result<[String; 2], Error> {
     allocation.prepare(pod).await?;
-    let equipment = allocation.equip(pod, &pod.containers()[0]).await?;
+    let equipment = allocation.equipment(pod, &pod.containers()[0]);
     Ok([equipment.cpus.to_string(), equipment.memory_nodes.to_string()])
 }
 
@@ -137,6 +137,22 @@ async fn a_pod_waits_for_a_holder_that_is_stopping_or_not_yet_heard_of() {
     allocation.release("old").await.unwrap();
     assert_eq!(wakes.0.load(Ordering::Relaxed), 1);
     assert_eq!(place(&allocation, &new).await.unwrap(), ["4-7", "1"]);
+}
+
+#[tokio::test]
+async fn no_pod_waits_for_one_that_only_its_dra_driver_holds_up() {
+    let root = TempDir::new().unwrap();
+    let claims = r#"{"kind":"DRACheckpoint","apiVersion":"checkpoint.dra.kubelet.k8s.io/v1","ClaimInfoStateList":[{"ClaimUID":"u","ClaimName":"c","Namespace":"n","PodUIDs":{"user":{}},"DriverState":{"away.io":{}}}]}"#;
+    let record = json!({"Data": claims, "Checksum": 3643394402_u32});
+    fs::write(root.path().join("dra_manager_state"), record.to_string()).unwrap();
+    let allocation = open(&root, policies());
+    place(&allocation, &pod("user", &["1"])).await.unwrap();
+
+    allocation.leaving(&"user".into());
+    allocation.release("user").await.unwrap_err();
+    allocation.leaving(&"user".into());
+    assert_eq!(allocation.pods(), ["user".into()].into());
+    assert!(matches!(place(&allocation, &pod("greedy", &["5"])).await, Err(Error::Rejected { .. })));
 }
 
 #[tokio::test]

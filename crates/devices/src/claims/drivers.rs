@@ -1,13 +1,18 @@
 //! The registered DRA drivers, and calls to them. The ResourceSlices of one that has gone are deleted, so that the
 //! scheduler stops sending pods for its devices.
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::{Arc, Once},
+    time::Duration,
+};
 
 use ferrolet_api::{Backoff, Client, path};
-use ferrolet_backend::{Error, Result, async_trait};
+use ferrolet_backend::{Error, Result};
 use ferrolet_formats::names::dns_subdomain;
 use ferrolet_grpc::Socket;
-use ferrolet_plugins::{Handler, Plugin, Roster};
+use ferrolet_plugins::{Plugin, Roster};
 use parking_lot::Mutex;
 use tokio::{
     io::AsyncWriteExt,
@@ -29,13 +34,14 @@ const REDIAL: Duration = Duration::from_secs(5);
 /// The least that an HTTP/2 client says: the preface, and no settings.
 const HTTP2_GREETING: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
-pub(crate) struct Drivers {
+pub(super) struct Drivers {
     node: Arc<Node>,
     node_name: String,
     client: Option<Client>,
     roster: Roster<Driver>,
     /// A task for each driver that has slices, as far as is known.
     vigils: Mutex<BTreeMap<String, AbortOnDropHandle<()>>>,
+    swept: Once,
 }
 
 #[derive(Clone)]
@@ -44,45 +50,46 @@ pub(super) struct Driver {
     service: &'static dra::Service,
 }
 
-struct Registrar(Arc<Drivers>);
+impl Drivers {
+    pub fn new(node: Arc<Node>, node_name: String, client: Option<Client>) -> Arc<Self> {
+        let (roster, vigils, swept) = (Roster::default(), Mutex::default(), Once::new());
+        Arc::new(Self { node, node_name, client, roster, vigils, swept })
+    }
 
-#[async_trait]
-impl Handler for Registrar {
-    async fn register(&self, plugin: &Arc<Plugin>) -> Result<()> {
+    pub fn add(self: &Arc<Self>, plugin: &Arc<Plugin>) -> Result<()> {
         let Plugin { name, endpoint, versions } = &**plugin;
         dns_subdomain(&name.to_ascii_lowercase()).map_err(Error::failed)?;
         let service = dra::SERVICES.iter().find(|service| versions.iter().any(|version| version == service.name));
         let service = service.ok_or_else(|| Error::failed(format!("none of {versions:?} is a supported service")))?;
-        self.0.roster.add(plugin, Driver { socket: endpoint.clone(), service });
-        self.0.keep_vigil(name);
-        self.0.node.wake_waiting();
+        self.roster.add(plugin, Driver { socket: endpoint.clone(), service });
+        self.keep_vigil(name);
+        self.node.wake_waiting();
         Ok(())
     }
 
-    async fn deregister(&self, plugin: &Arc<Plugin>) {
-        self.0.roster.remove(plugin);
-        self.0.keep_vigil(&plugin.name);
-    }
-}
-
-impl Drivers {
-    pub(super) fn new(node: Arc<Node>, node_name: String, client: Option<Client>) -> Arc<Self> {
-        Arc::new(Self { node, node_name, client, roster: Roster::default(), vigils: Mutex::default() })
+    pub fn remove(self: &Arc<Self>, plugin: &Arc<Plugin>) {
+        self.roster.remove(plugin);
+        self.keep_vigil(&plugin.name);
     }
 
-    /// Drivers that went while no agent ran are found by elimination. The others keep their slices over a restart.
-    pub fn start(self: &Arc<Self>) -> Arc<dyn Handler> {
-        let drivers = self.clone();
-        tokio::spawn(async move {
-            sleep(GRACE).await;
-            let others = || drivers.vigils.lock().keys().map(|name| format!(",spec.driver!={name}")).collect();
-            Box::pin(drivers.delete_slices(&others)).await;
+    /// Drivers that went while no agent ran are found by elimination, once. The others keep their slices.
+    pub fn sweep(self: &Arc<Self>) {
+        self.swept.call_once(|| {
+            let drivers = self.clone();
+            tokio::spawn(async move {
+                sleep(GRACE).await;
+                let others = || drivers.vigils.lock().keys().map(|name| format!(",spec.driver!={name}")).collect();
+                Box::pin(drivers.delete_slices(&others)).await;
+            });
         });
-        Arc::new(Registrar(self.clone()))
     }
 
-    pub(super) fn get(&self, name: &str) -> Result<Driver, String> {
-        self.roster.get(name).ok_or_else(|| format!("DRA driver {name} is not registered"))
+    /// A pod that needs an unknown driver may have been sent for slices that are older than this disk.
+    pub fn get(self: &Arc<Self>, name: &str) -> Result<Driver, String> {
+        self.roster.get(name).ok_or_else(|| {
+            self.sweep();
+            format!("DRA driver {name} is not registered")
+        })
     }
 
     fn keep_vigil(self: &Arc<Self>, name: &str) {

@@ -13,7 +13,9 @@ use ferrolet_api::Client;
 use ferrolet_backend::{
     OrEmpty, PodExt, PodUid, Result,
     api::{Container, Pod, ResourceClaim},
+    async_trait,
 };
+use ferrolet_plugins::{Handler, Plugin};
 use ferrolet_storage::{FileError, read_or_set_aside};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -25,12 +27,27 @@ use crate::{node::Node, state_file::StateFile};
 const API: &str = "resource.k8s.io/v1";
 
 pub(crate) struct Claims {
-    pub drivers: Arc<Drivers>,
+    drivers: Arc<Drivers>,
     node: Arc<Node>,
     client: Option<Client>,
     file: StateFile,
+    /// Whether the file was there at the start, as it is wherever a driver has ever registered.
+    had_file: bool,
     /// No two have one name, and each has a user.
     claims: Mutex<Vec<Claim>>,
+}
+
+#[async_trait]
+impl Handler for Claims {
+    async fn register(&self, plugin: &Arc<Plugin>) -> Result<()> {
+        self.drivers.add(plugin)?;
+        self.try_to_save().await;
+        Ok(())
+    }
+
+    async fn deregister(&self, plugin: &Arc<Plugin>) {
+        self.drivers.remove(plugin);
+    }
 }
 
 impl Claims {
@@ -44,11 +61,19 @@ impl Claims {
         let path = root.join(checkpoint::FILE);
         Ok(Arc::new(Self {
             drivers: Drivers::new(node.clone(), node_name, client.clone()),
+            had_file: path.exists(),
             claims: read_or_set_aside(&path, checkpoint::decode)?.unwrap_or_default().into(),
             file: StateFile::new(path),
             node,
             client,
         }))
+    }
+
+    pub fn start(self: &Arc<Self>) -> Arc<dyn Handler> {
+        if self.had_file {
+            self.drivers.sweep();
+        }
+        self.clone()
     }
 
     pub async fn prepare(&self, pod: &Pod) -> Result<()> {
@@ -67,9 +92,7 @@ impl Claims {
         }
         let outcomes = join_all(used.iter().map(|claim| self.leave(pod, claim))).await;
         // A full disk must not keep a pod from being removed, and a driver may be told twice.
-        if let Err(error) = self.save().await {
-            tracing::warn!(error, "the record of claims is out of date");
-        }
+        self.try_to_save().await;
         let failed = |cause| self.node.wait("FailedSync", format!("cannot unprepare dynamic resources: {cause}"));
         outcomes.into_iter().collect::<Result<(), _>>().map_err(failed)
     }
@@ -104,9 +127,11 @@ impl Claims {
     }
 
     async fn prepare_one(&self, pod: &Pod, reference: &Reference<'_>) -> Result<(), String> {
-        // A pod that runs has what it needs, whether or not the driver and the API server are there.
-        if self.node.is_running(pod) && self.resume(pod, reference) {
-            return Ok(());
+        // A claim that is known to be prepared for the pod needs neither the driver nor the API server.
+        match self.resume(pod, reference) {
+            Some(_) if self.node.is_running(pod) => return Ok(()),
+            Some(claim) if claim.prepared => return self.save().await,
+            _ => {}
         }
         let client = self.client.as_ref().ok_or("a ResourceClaim needs an API server")?;
         let claim = self.join(pod, reference, lookup::fetch(client, pod, reference).await?)?;
@@ -124,12 +149,13 @@ impl Claims {
         self.save().await
     }
 
-    /// Whether the pod is on record as the claim's user.
-    fn resume(&self, pod: &Pod, reference: &Reference<'_>) -> bool {
+    /// The claim, if the pod is on record as its user.
+    fn resume(&self, pod: &Pod, reference: &Reference<'_>) -> Option<Claim> {
         let mut claims = self.claims.lock();
-        let mut named = claims.iter_mut().filter(|claim| claim.name == reference.name);
-        let user = named.find_map(|claim| claim.users.get_mut(pod.uid()));
-        user.map(|user| user.aliases.insert(reference.alias.into())).is_some()
+        claims.iter_mut().filter(|claim| claim.name == reference.name).find_map(|claim| {
+            claim.users.get_mut(pod.uid())?.aliases.insert(reference.alias.into());
+            Some(claim.clone())
+        })
     }
 
     /// Makes the pod a user. That waits for the drivers, since a user cannot leave without them.
@@ -177,5 +203,11 @@ impl Claims {
 
     async fn save(&self) -> Result<(), String> {
         self.file.save(&|| checkpoint::encode(self.claims.lock().clone())).await.map_err(|error| error.to_string())
+    }
+
+    async fn try_to_save(&self) {
+        if let Err(error) = self.save().await {
+            tracing::warn!(error, "the record of claims is out of date");
+        }
     }
 }

@@ -10,7 +10,7 @@ use ferrolet_backend::{
 use ferrolet_grpc::{CallError, Socket};
 use ferrolet_rules::resources::{Bound, amount};
 use ferrolet_topology::{Hint, NumaMask};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::{
     DevicePlugins, WAITING,
@@ -60,22 +60,26 @@ impl DevicePlugins {
         Ok(self.save().await?)
     }
 
-    pub async fn before_start(&self, pod: &Pod, container: &Container) -> Result<Edits> {
+    pub async fn before_start(&self, pod: &Pod, container: &Container) -> Result<()> {
         self.lacking(pod, container).into_iter().try_for_each(|request| self.set_aside(request, None))?;
-        let mut edits = Edits::default();
         for request in requests(pod, container) {
             self.replace_lost(request)?;
             self.confirm(request).await?;
-            let Some((ids, allocation)) = self.allocated(request) else { continue };
+            let Some((ids, _)) = self.allocated(request) else { continue };
             self.save().await?;
             let (socket, options) = self.plugin_of(request.resource)?;
             if options.pre_start_required {
                 let called = socket.call(PreStartContainerRequest { ids }, CALL_LIMIT).await;
                 called.map_err(|error| self.failed("PreStartContainer", request, &error))?;
             }
-            edits.add(allocation);
         }
-        Ok(edits)
+        Ok(())
+    }
+
+    pub fn edits(&self, pod: &Pod, container: &Container) -> Edits {
+        let (mut edits, allocated) = (Edits::default(), requests(pod, container).filter_map(|it| self.allocated(it)));
+        allocated.for_each(|(_, allocation)| edits.add(allocation));
+        edits
     }
 
     pub async fn release(&self, pod: &str) {
@@ -153,8 +157,9 @@ impl DevicePlugins {
             books.reserve(request, &ids, affinity);
             ids
         };
-        let container_requests = vec![DeviceIds { ids: ids.clone() }];
+        let (container_requests, begun) = (vec![DeviceIds { ids }], Instant::now());
         let answer = socket.call(AllocateRequest { container_requests }, CALL_LIMIT).await;
+        self.links.lock().entry(request.resource.into()).or_default().tally.allocated(begun.elapsed());
         let answer = answer.map_err(|error| self.failed("Allocate", request, &error))?;
         let allocation = answer.container_responses.into_iter().next();
         let allocation = allocation.ok_or_else(|| self.failed("Allocate", request, &"its answer is empty"))?;

@@ -10,7 +10,7 @@ use ferrolet_storage::{During, FileError, if_present};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{DevicePlugins, GRACE, books, is_extended_resource, sockets};
+use super::{DevicePlugins, GRACE, books, is_extended_resource, metrics::Tally, sockets};
 use crate::api::device_plugin::*;
 
 /// How long a plugin that registers has to begin answering.
@@ -25,6 +25,7 @@ pub(super) struct Link {
     pub plugin: Option<(Arc<Plugin>, Options)>,
     /// Allocations take turns, as plugins expect.
     pub turn: Arc<tokio::sync::Mutex<()>>,
+    pub tally: Tally,
     task: Option<AbortOnDropHandle<()>>,
 }
 
@@ -89,7 +90,9 @@ impl DevicePlugins {
         if links.len() >= MOST_RESOURCES && !links.contains_key(name) {
             return Err(Error::failed(format!("a node takes at most {MOST_RESOURCES} resources")));
         }
-        links.entry(name.clone()).or_default().plugin = Some((plugin.clone(), options));
+        let link = links.entry(name.clone()).or_default();
+        link.plugin = Some((plugin.clone(), options));
+        link.tally.registered();
         drop(links);
         self.attend(name, Some(endpoint.clone()));
         Ok(())

@@ -4,6 +4,7 @@ mod allocating;
 mod books;
 mod checkpoint;
 mod following;
+mod metrics;
 
 use std::{
     collections::BTreeMap,
@@ -29,6 +30,8 @@ use crate::{node::Node, state_file::StateFile};
 
 /// How long a plugin that has gone is expected back.
 const GRACE: Duration = Duration::from_secs(300);
+/// How far this machine's clock may be ahead of the API server's.
+const CLOCK_SKEW: Duration = Duration::from_secs(60);
 /// The reason that a waiting pod shows.
 const WAITING: &str = "WaitingForDevices";
 
@@ -43,18 +46,23 @@ pub(crate) struct DevicePlugins {
     opened: Timestamp,
     /// After the loss of the checkpoint, any extended resource may be that of a plugin which is not back yet.
     unsure_until: Option<Instant>,
+    /// No agent has served from this disk. A checkpoint is then lost only if the Node is older than the disk.
+    blank: bool,
 }
 
 impl DevicePlugins {
     pub fn open(directory: PathBuf, node: Arc<Node>) -> Result<Arc<Self>, FileError> {
         let path = directory.join(checkpoint::FILE);
-        let had_plugins = path.exists() || sockets(&directory)?.iter().any(|socket| !socket.ends_with(crate::SOCKET));
+        let sockets = sockets(&directory)?;
+        let had_plugins = path.exists() || sockets.iter().any(|socket| !socket.ends_with(crate::SOCKET));
+        let blank = !had_plugins && sockets.is_empty();
         let books = read_or_set_aside(&path, checkpoint::decode)?;
         Ok(Arc::new(Self {
             directory,
             node,
             file: StateFile::new(path),
-            unsure_until: (had_plugins && books.is_none()).then(|| Instant::now() + GRACE),
+            unsure_until: (blank || had_plugins && books.is_none()).then(|| Instant::now() + GRACE),
+            blank,
             books: books.unwrap_or_default().into(),
             links: Mutex::default(),
             described: Mutex::default(),
@@ -108,7 +116,10 @@ impl DevicePlugins {
     }
 
     fn may_be_a_device(&self, unknown_resource: &str) -> bool {
-        self.unsure_until.is_some_and(|until| Instant::now() < until) && is_extended_resource(unknown_resource)
+        let is_older = |created: Timestamp| created.checked_add(CLOCK_SKEW).is_ok_and(|latest| latest < self.opened);
+        self.unsure_until.is_some_and(|until| Instant::now() < until)
+            && is_extended_resource(unknown_resource)
+            && (!self.blank || self.node.created().is_some_and(is_older))
     }
 
     fn wait_for_plugin(&self, resource: &str) -> Error {

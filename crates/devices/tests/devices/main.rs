@@ -8,7 +8,7 @@ mod plugins;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use ferrolet_api::fake::FakeApi;
-use ferrolet_backend::{PodExt, Result, api::Pod};
+use ferrolet_backend::{PodExt, Result, Timestamp, api::Pod};
 use ferrolet_devices::{DeviceSettings, Devices, Edits, MemoryBlock, NodeState, Pinned};
 use ferrolet_plugins::Registry;
 use ferrolet_topology::NumaMask;
@@ -21,15 +21,22 @@ use tokio::time::{advance, pause, resume, sleep, timeout};
 struct Machine {
     directory: TempDir,
     api: FakeApi,
-    pods: Arc<Pods>,
+    cluster: Arc<Cluster>,
 }
 
 #[derive(Default)]
-struct Pods(Mutex<Vec<Arc<Pod>>>);
+struct Cluster {
+    pods: Mutex<Vec<Arc<Pod>>>,
+    node_created: Mutex<Option<Timestamp>>,
+}
 
-impl NodeState for Pods {
+impl NodeState for Cluster {
     fn active_pods(&self, chosen: &dyn Fn(&Pod) -> bool) -> Vec<Arc<Pod>> {
-        self.0.lock().iter().filter(|pod| chosen(pod)).cloned().collect()
+        self.pods.lock().iter().filter(|pod| chosen(pod)).cloned().collect()
+    }
+
+    fn created(&self) -> Option<Timestamp> {
+        *self.node_created.lock()
     }
 
     fn pinned(&self, _pod: &str, _container: &str) -> Pinned {
@@ -44,7 +51,7 @@ impl NodeState for Pods {
 
 impl Machine {
     fn new() -> Self {
-        Self { directory: TempDir::new().unwrap(), api: FakeApi::new(), pods: Arc::default() }
+        Self { directory: TempDir::new().unwrap(), api: FakeApi::new(), cluster: Arc::default() }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -60,7 +67,7 @@ impl Machine {
 
     fn start(&self) -> Arc<Devices> {
         let (devices, mut registry) = (self.open(), Registry::default());
-        devices.serve(self.pods.clone(), &mut registry).unwrap();
+        devices.serve(self.cluster.clone(), &mut registry).unwrap();
         tokio::spawn(registry.watch(self.directory.path()).unwrap());
         devices
     }
@@ -69,7 +76,7 @@ impl Machine {
     fn run(&self, pod: &Pod) {
         let state = json!({"running": {"startedAt": "2001-01-01T00:00:00Z"}});
         let status = serde_json::from_value(json!({"containerStatuses": [{"name": "main", "state": state}]})).unwrap();
-        self.pods.0.lock().push(Arc::new(Pod { status, ..pod.clone() }));
+        self.cluster.pods.lock().push(Arc::new(Pod { status, ..pod.clone() }));
     }
 }
 
@@ -82,7 +89,8 @@ fn pod(name: &str, resources: Value, claims: Value) -> Pod {
 async fn launch(devices: &Devices, pod: &Pod) -> Result<Edits> {
     devices.reserve(pod, &pod.containers()[0], None)?;
     devices.prepare(pod).await?;
-    devices.before_start(pod, &pod.containers()[0]).await
+    devices.before_start(pod, &pod.containers()[0]).await?;
+    Ok(devices.edits(pod, &pod.containers()[0]))
 }
 
 #[track_caller]

@@ -1,6 +1,7 @@
 use ferrolet_backend::NodeDescription;
 use ferrolet_devices::api::{device_plugin::RegisterRequest, pod_resources::*};
 use ferrolet_devices_stand_in::{Conduct, DevicePlugin};
+use ferrolet_formats::prometheus::Page;
 use ferrolet_grpc::Socket;
 
 use super::*;
@@ -80,8 +81,8 @@ async fn a_call_that_hangs_times_out_and_keeps_its_device() {
     plugin.set_conduct(Conduct::Proper);
     assert_eq!(launch(&devices, &pod).await.unwrap().envs["DEVICES"], "0");
 
-    devices.release("pod").await.unwrap();
-    assert!(machine.open().pods().is_empty());
+    devices.release("pod").await;
+    assert!(machine.open().holders().is_empty());
     assert_eq!(launch(&devices, &asking("rival", 1)).await.unwrap().envs["DEVICES"], "0");
 }
 
@@ -112,7 +113,7 @@ async fn nothing_is_granted_while_a_holder_is_unknown() {
     let _plugin = plug(&machine, &devices, 2).await;
     devices.reserve(&holder, &holder.containers()[0], None).unwrap();
     assert_fails(launch(&devices, &next).await, "container main of pod holder");
-    machine.pods.0.lock().clear();
+    machine.cluster.pods.lock().clear();
     launch(&devices, &next).await.unwrap();
 }
 
@@ -127,6 +128,35 @@ async fn a_plugins_socket_shows_that_the_checkpoint_is_missing() {
     assert_fails(devices.admit(&pod), "waiting for the device plugin");
     skip(300).await;
     devices.admit(&pod).unwrap();
+}
+
+#[tokio::test]
+async fn a_new_disk_under_an_old_node_waits_for_the_plugins_that_it_may_have_had() {
+    for (created, waits) in [(Timestamp::now(), false), (Timestamp::UNIX_EPOCH, true)] {
+        let (machine, pod) = (Machine::new(), asking("pod", 1));
+        *machine.cluster.node_created.lock() = Some(created);
+        let devices = machine.start();
+        assert_eq!((devices.admit(&pod).is_err(), launch(&devices, &pod).await.is_err()), (waits, waits));
+        machine.start().admit(&pod).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn registrations_and_allocations_are_counted() {
+    let machine = Machine::new();
+    let devices = machine.start();
+    let metrics = || {
+        let mut page = Page::default();
+        devices.write_metrics(&mut page);
+        page.finish()
+    };
+    assert_eq!(metrics(), "");
+    let _plugin = plug(&machine, &devices, 1).await;
+    launch(&devices, &asking("pod", 1)).await.unwrap();
+    for series in ["registration_total", "alloc_duration_seconds_count"] {
+        let line = format!("kubelet_device_plugin_{series}{{resource_name=\"{GPU}\"}} 1\n");
+        assert!(metrics().contains(&line), "{}", metrics());
+    }
 }
 
 #[tokio::test]

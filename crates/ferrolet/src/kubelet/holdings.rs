@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferrolet_allocation::Allocation;
 use ferrolet_devices::{NodeState, Pinned};
-use ferrolet_node::{NodeControl, api::Pod};
+use ferrolet_node::{NodeControl, Timestamp, api::Pod};
 
 pub struct Holdings {
     pub control: NodeControl,
@@ -14,6 +14,10 @@ pub struct Holdings {
 impl NodeState for Holdings {
     fn active_pods(&self, chosen: &dyn Fn(&Pod) -> bool) -> Vec<Arc<Pod>> {
         self.control.pods_where(chosen).into_iter().filter(|it| it.active).map(|it| it.pod).collect()
+    }
+
+    fn created(&self) -> Option<Timestamp> {
+        Some(self.control.node().object().latest()?.metadata.creation_timestamp.as_ref()?.0)
     }
 
     fn pinned(&self, pod: &str, container: &str) -> Pinned {

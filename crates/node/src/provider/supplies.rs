@@ -77,7 +77,7 @@ impl Supplies {
             }
         }
         for container in pod.declared_containers() {
-            match shared.resolver.process(&pod, container, &placement).await {
+            match shared.resolver.process(&pod, container, &placement, &Default::default()).await {
                 Ok(process) => drop(resolved.processes.insert(container.name.clone(), process)),
                 Err(error) => _ = problem.get_or_insert(error),
             }

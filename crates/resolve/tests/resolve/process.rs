@@ -5,7 +5,7 @@ use ferrolet_resolve::Placement;
 use super::*;
 
 async fn process(resolver: &Resolver, pod: &Pod) -> Result<Process> {
-    resolver.process(pod, &pod.containers()[0], &Placement::default()).await
+    resolver.process(pod, &pod.containers()[0], &Placement::default(), &Default::default()).await
 }
 
 fn reading_settings() -> Value {

@@ -94,7 +94,12 @@ fn a_device_passes_from_pod_to_pod(t: &Test) -> Result<()> {
     t.wait_phase("greedy", "Failed")?;
     t.delete("holder")?;
     t.wait_gone("holder")?;
-    assert_eq!(t.output("heir", running("echo $DEVICES", asking(RESOURCE, 1)))?, "0");
+    // The command line sees the plugin's variable, unless the pod has its own.
+    let own = json!({"env": [{"name": "DEVICES", "value": "own $(DEVICES)"}]});
+    for (name, more, expected) in [("heir", json!({}), "0, 0"), ("own", own, "own $(DEVICES), own $(DEVICES)")] {
+        let spec = running(r#"echo '$(DEVICES),' "$DEVICES""#, merge(asking(RESOURCE, 1), more));
+        assert_eq!(t.output(name, spec)?, expected);
+    }
 
     std::fs::remove_file(t.cluster.path(&format!("{REGISTRY}/passed.sock")))?;
     wait_offered(t, RESOURCE, 1, 0)

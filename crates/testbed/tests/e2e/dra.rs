@@ -9,7 +9,7 @@ use crate::{
 };
 
 pub const CASES: &[Case] = &[
-    case!(a_crashed_driver_loses_its_slices),
+    case!(a_crashed_driver_loses_its_slices).slow(),
     case!(a_shared_claim_is_prepared_once),
     case!(a_pod_waits_for_its_driver_at_both_ends),
     case!(claims_outlive_agents_and_drivers).alone(),
