@@ -49,7 +49,10 @@ fn containers_can_be_listed_inspected_and_read(t: &Test) -> Result<()> {
     assert_contains(&t.cluster.read(&format!("/proc/{}/cgroup", inspected["pid"]))?, text(&inspected["cgroup"]));
     assert!(items(&containers(t, &["--json"])?.parse()?).contains(&inspected));
     until("the last line", || Ok(containers(t, &["logs", "--tail=1", short])?.trim() == "two"))?;
-    assert_contains(&format!("{:#}", containers(t, &["clear"]).unwrap_err()), "another ferrolet is using");
+    assert_contains(
+        &format!("{:#}", containers(t, &["clear"]).expect_err("the agent runs")),
+        "another ferrolet is using",
+    );
     Ok(())
 }
 
