@@ -98,7 +98,8 @@ fn images_stop_signal_is_sent(t: &Test) -> Result<()> {
 }
 
 fn pause_process_reaps_and_holds_nothing(t: &Test) -> Result<()> {
-    let tracer = json!({"securityContext": {"capabilities": {"add": ["SYS_PTRACE"]}}});
+    let rights = json!({"capabilities": {"add": ["SYS_PTRACE"]}, "appArmorProfile": {"type": "Unconfined"}});
+    let tracer = json!({"securityContext": rights});
     let pod = t.start("pod", merge(sleeping(tracer), json!({"shareProcessNamespace": true})))?;
     let status = t.exec("pod", "grep -E '^(Name|Uid|CapPrm|NoNewPrivs):' /proc/1/status; ls -A /proc/1/root/")?;
     let expected = "Name: pause Uid: 65535 65535 65535 65535 CapPrm: 0000000000000000 NoNewPrivs: 1";
