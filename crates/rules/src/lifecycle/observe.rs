@@ -81,6 +81,8 @@ impl Lifecycle {
             sandbox: run.sandbox,
         });
         self.strays = strays.collect();
+        // Collecting reuses the room of all the runs.
+        self.strays.shrink_to_fit();
         self.observed = true;
         if let Some(status) = self.inheritance.take() {
             self.take_verdicts(&status);
