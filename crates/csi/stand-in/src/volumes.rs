@@ -51,11 +51,14 @@ impl Driver {
         Ok(path)
     }
 
-    /// A link, beside the volume's file, to a loop device.
+    /// A link, in the volume's directory, to a loop device.
     fn device(&self, handle: &str) -> Result<PathBuf> {
-        let home = self.files(handle)?;
-        let (image, link) = (home.join("image"), home.join("device"));
+        let link = self.files(handle)?.join("device");
         if !link.exists() {
+            // The testbed finds the devices of a node that was killed by these files.
+            let disks = Path::new("/var/lib/kubelet/plugins").join(&self.name);
+            let image = disks.join(format!("{handle}.disk"));
+            fs::create_dir_all(disks)?;
             File::create(&image)?.set_len(1 << 20)?;
             let device = losetup(&["--find", "--show", &image.to_string_lossy()])?;
             self.devices.lock().push(File::open(&device)?);

@@ -18,6 +18,15 @@ for cgroup; do
     done
 done
 
+# Loop devices belong to no namespace. The test driver's disks clear themselves once nothing has them open, but an agent
+# keeps each open with a second loop device, which is made to outlive the agent.
+for image in "$state"/fs/var/lib/kubelet/plugins/*/*.disk; do
+    [ -f "$image" ] || continue
+    for disk in $(losetup --noheadings --output NAME --associated "$image"); do
+        losetup --detach "$disk" $(losetup --noheadings --output NAME --associated "$disk")
+    done
+done
+
 # The kernel refuses while another cluster, or anyone else, has come to depend on the controller.
 for controller in $borrowed; do
     echo "-$controller" 2>/dev/null >/sys/fs/cgroup/cgroup.subtree_control

@@ -2,7 +2,7 @@
 //!
 //! Two small processes wait on pipes whose other ends only we hold. When those close, because we were dropped or
 //! killed, the node's first process exits, the kernel ends everything else in the namespaces, and the janitor removes
-//! the cgroups and the state directory.
+//! the cgroups, the loop devices and the state directory.
 
 mod cgroups;
 mod mounts;
