@@ -1,8 +1,11 @@
-//! Links a release build with `layout.ld`, which groups the code by feature to keep unused ones out of memory.
+//! Links a release build with scripts that keep unused code out of memory: `hot.ld` gathers what a working node runs,
+//! and `layout.ld` groups the rest by feature.
 
 fn main() {
-    println!("cargo::rerun-if-changed=layout.ld");
-    if std::env::var("PROFILE").is_ok_and(|profile| profile == "release") {
-        println!("cargo::rustc-link-arg-bins=-T{}/layout.ld", env!("CARGO_MANIFEST_DIR"));
+    for script in ["hot.ld", "layout.ld"] {
+        println!("cargo::rerun-if-changed={script}");
+        if std::env::var("PROFILE").is_ok_and(|profile| profile == "release") {
+            println!("cargo::rustc-link-arg-bins=-T{}/{script}", env!("CARGO_MANIFEST_DIR"));
+        }
     }
 }

@@ -1,8 +1,11 @@
 /* The kernel maps code in blocks of 64 KiB or more, so one function that runs makes all its neighbours resident.
-   This puts the code of each optional feature side by side, and a node pays only for those that it uses.
+   Of the code that hot.ld leaves, this puts each optional feature's side by side, and a node pays only for those it uses.
    A pattern that no longer matches costs memory and nothing else. */
 SECTIONS {
   .text.features : {
+    /* What runs once or seldom, by the compiler's guess. */
+    *(.text.unlikely.*)
+
     /* Start-up. */
     *(.text.*saphyr* .text.*granit* .text.*annotate_snippets* .text.*encoding_rs* .text.*16ferrolet_formats8document*)
     *(.text.*clap_* .text.*ferrolet_config* .text.*kube_client*config* .text.*rcgen* .text.*yasna*)
@@ -16,6 +19,13 @@ SECTIONS {
     /* Features, one to a line. */
     *(.text.*regex* .text.*aho_corasick* .text.*jsonpath* .text.*pest*)
     *(.text.*8ferrolet6doctor*)
+    *(.text.*ferrolet_fleet* .text.*ferrolet_sim*)
+    *(.text.*8ferrolet3run* .text.*indicatif* .text.*console*)
+    *(.text.*ferrolet_csi*)
+    *(.text.*ferrolet_devices* .text.*ferrolet_topology* .text.*ferrolet_allocation*)
+    *(.text.*ferrolet_images* .text.*ZSTD* .text.*HUF_* .text.*FSE_*)
+    *(.text.*ferrolet_supervisor*)
+    *(.text.*ferrolet_builtin* .text.*ferrolet_oci* .text.*ferrolet_cni*)
     *(.text.*ferrolet_interlink*)
     *(.text.*ferrolet_process*)
     *(.text.*virtual_node* .text.*ferrolet_node*provider*)

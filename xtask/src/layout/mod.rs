@@ -13,6 +13,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use ferrolet_testbed::object::{SLEEP, container, phase, ready};
 use ferrolet_testbed::{AGENT, AGENT_PORT, API_SERVER, Agent, CONTAINERD, Cluster, Runtime};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 use self::tracer::Tracer;
@@ -23,8 +24,20 @@ pub const BUILD: &[&str] = &["--package=ferrolet", "--release", "--config=profil
 const LIST: &str = "../crates/ferrolet/hot.ld";
 /// So much of a name tells functions apart about as well as all of it.
 const LONGEST_STEM: usize = 80;
+/// About how much code the kernel maps for one function that runs among others that do not.
+const COST_OF_A_STRAY: u64 = 24 << 10;
 /// Long enough for a lease, a status and a round of housekeeping.
 const REST: Duration = Duration::from_secs(12);
+
+/// A program's Rust functions, by their places.
+type Functions = BTreeMap<u64, Function>;
+
+#[derive(Default)]
+struct Function {
+    size: u64,
+    /// The compiler merges functions that are alike.
+    names: Vec<String>,
+}
 
 pub fn run(agent: &Agent) -> Result<()> {
     ensure!(env::consts::ARCH == "x86_64", "the tracer needs x86-64; its list serves other machines too");
@@ -32,7 +45,7 @@ pub fn run(agent: &Agent) -> Result<()> {
     let (mut text, mut listed) = (String::new(), BTreeSet::new());
     for runtime in [Runtime::Containerd, Runtime::Builtin] {
         let entered = trace(&agent.on(runtime), &functions)?;
-        let stems: BTreeSet<_> = entered.iter().flat_map(|place| &functions[place]).map(|name| stem(name)).collect();
+        let stems = worth_listing(&functions, &entered);
         text += &format!("    /* On the runtime {}. */\n    *(\n", runtime.name());
         text.extend(stems.into_iter().filter(|stem| listed.insert(*stem)).map(|stem| format!(".text.{stem}*\n")));
         text += "    )\n";
@@ -43,15 +56,31 @@ pub fn run(agent: &Agent) -> Result<()> {
     Ok(fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join(LIST), script)?)
 }
 
-/// The names of the program's Rust functions, by their places. The compiler merges functions that are alike.
-fn functions(program: &Path) -> Result<BTreeMap<u64, Vec<String>>> {
-    let symbols = Command::new("nm").arg("--defined-only").arg(program).output().context("cannot run nm")?;
-    let mut functions = BTreeMap::<_, Vec<_>>::new();
+/// A stem also matches the other instances of a generic function, so it is listed only if it saves more than they cost.
+fn worth_listing<'a>(functions: &'a Functions, entered: &BTreeSet<u64>) -> Vec<&'a str> {
+    let mut sums = BTreeMap::<_, (u64, u64)>::new();
+    for (place, Function { size, names }) in functions {
+        for name in names {
+            let (saved, cost) = sums.entry(stem(name)).or_default();
+            // Only one of the names is the one that the linker sees.
+            let shares = names.len() as u64;
+            if entered.contains(place) { *saved += COST_OF_A_STRAY / shares } else { *cost += size / shares }
+        }
+    }
+    sums.into_iter().filter(|(_, (saved, cost))| saved > cost).map(|(stem, _)| stem).collect()
+}
+
+fn functions(program: &Path) -> Result<Functions> {
+    let symbols =
+        Command::new("nm").args(["--defined-only", "--print-size"]).arg(program).output().context("cannot run nm")?;
+    let mut functions = Functions::new();
     for line in String::from_utf8(symbols.stdout)?.lines() {
-        if let [place, "t" | "T", name] = line.split(' ').collect::<Vec<_>>()[..]
+        if let [place, size, "t" | "T", name] = line.split(' ').collect::<Vec<_>>()[..]
             && (name.starts_with("_ZN") || name.starts_with("_R"))
         {
-            functions.entry(u64::from_str_radix(place, 16)?).or_default().push(name.to_owned());
+            let function = functions.entry(u64::from_str_radix(place, 16)?).or_default();
+            function.size = u64::from_str_radix(size, 16)?;
+            function.names.push(name.to_owned());
         }
     }
     ensure!(!functions.is_empty(), "{} has no symbols", program.display());
@@ -65,7 +94,7 @@ fn stem(name: &str) -> &str {
     &name[..end.min(LONGEST_STEM)]
 }
 
-fn trace(agent: &Agent, functions: &BTreeMap<u64, Vec<String>>) -> Result<Vec<u64>> {
+fn trace(agent: &Agent, functions: &Functions) -> Result<BTreeSet<u64>> {
     eprintln!("==> Tracing the agent on the runtime {}", agent.runtime().name());
     let run = Run::without_agent(agent.runtime())?;
     let cluster = &run.cluster;
@@ -86,7 +115,8 @@ fn trace(agent: &Agent, functions: &BTreeMap<u64, Vec<String>>) -> Result<Vec<u6
         });
         let _ = wait.recv();
         let worked = held.clone().try_for_each(|name| cluster.service(name).thaw()).and_then(|()| work(&run));
-        cluster.service(AGENT).kill()?;
+        // The tracer collects the agent's exit, so the service could not wait for it.
+        kill_process(Pid::from_raw(pid.cast_signed()).context("the agent has no id")?, Signal::KILL)?;
         let entered: Result<_> = tracing.join().ok().context("the tracer panicked")?;
         worked.and(entered)
     })

@@ -1,7 +1,7 @@
 //! Finds which functions a process enters, with a breakpoint on each that is lifted at its first hit.
 #![expect(unsafe_code, reason = "ptrace has no safe wrapper")]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -41,9 +41,9 @@ impl Tracer {
         Ok(Self { base, replaced })
     }
 
-    /// The functions that are entered until the process ends, in order. One may be listed twice.
-    pub fn follow(self) -> Vec<u64> {
-        let mut entered = Vec::new();
+    /// The functions that are entered until the process ends.
+    pub fn follow(self) -> BTreeSet<u64> {
+        let mut entered = BTreeSet::new();
         loop {
             let mut status = 0;
             // SAFETY: the call writes one integer.
