@@ -117,3 +117,17 @@ async fn what_the_node_cannot_read_is_reported_and_left_running() {
     assert!(rig.events("web").await.iter().any(|event| event.contains("this node cannot read the pod")));
     assert_eq!(rig.sim.story("web").last().unwrap(), "started app#0");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_panics_over_the_node_is_asked_again() {
+    let rig = Rig::idle(sim::SimSettings::default(), steady);
+    let mut doomed = vec![Op::Describe, Op::Ping, Op::Pods];
+    rig.sim.set_faults(move |call| {
+        if doomed.extract_if(.., |op| *op == call.op).count() > 0 {
+            std::panic::resume_unwind(Box::new("a fault in the backend"));
+        }
+        sim::Fault::Serve
+    });
+    rig.start();
+    rig.run("web", plain()).await;
+}

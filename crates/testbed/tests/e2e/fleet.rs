@@ -95,7 +95,7 @@ fn serves_workloads_and_tidies_up(t: &Test) -> Result<()> {
     t.wait_gone("web")?;
 
     fleet.0.stop()?;
-    for part in ["2 removed; 1 left alone", "1 Succeeded", "from bound to Ready", "POST nodes"] {
+    for part in ["2 removed; 1 left alone", "2 arrived", "from bound to Ready", "POST nodes"] {
         assert_contains(&fleet.0.log(), part);
     }
     assert_eq!([t.api.find(&node("fleet-0"))?, t.api.find(&node("fleet-1"))?], [None, None]);
