@@ -52,7 +52,10 @@ impl Archive {
                 _ if files.len() + links.len() >= MAX_MEMBERS => {
                     return Err(io::Error::other(format!("it has more than {MAX_MEMBERS} files")));
                 }
-                Kind::File { size } => {
+                Kind::File { sparse: Some(_), .. } => {
+                    return Err(io::Error::other(format!("{:?} is sparse: pack it without holes", entry.path)));
+                }
+                Kind::File { size, sparse: None } => {
                     let mut copy =
                         Hashed { file: File::create(&draft).during("create", &draft)?, hasher: Hasher::new() };
                     members.copy_to(&mut copy)?;

@@ -40,9 +40,14 @@ impl Machine {
 
     /// Lower is better. None if the machine cannot run it.
     pub fn rank(&self, platform: &Platform) -> Option<usize> {
-        let wanted = match (platform.architecture.as_str(), platform.variant.as_str()) {
+        let architecture = match platform.architecture.as_str() {
+            "x86_64" => "amd64",
+            "aarch64" => "arm64",
+            standard => standard,
+        };
+        let wanted = match (architecture, platform.variant.as_str()) {
             ("amd64", "v1") => ("amd64", ""),
-            ("arm64", "" | "v8.0") => ("arm64", "v8"),
+            ("arm64", "" | "8" | "v8.0") => ("arm64", "v8"),
             ("arm", "") => ("arm", "v7"),
             exact => exact,
         };
@@ -75,6 +80,9 @@ mod tests {
             ("x86_64", "x86_64", "linux/amd64/v3 linux/386", Some("linux/386")),
             ("x86_64", "x86_64", "linux/386 linux/amd64/v1", Some("linux/amd64/v1")),
             ("x86_64", "x86_64", "windows/amd64 unknown/unknown linux/arm64", None),
+            ("x86_64", "x86_64", "linux/386 linux/x86_64", Some("linux/x86_64")),
+            ("aarch64", "aarch64", "linux/arm/v7 linux/aarch64", Some("linux/aarch64")),
+            ("aarch64", "aarch64", "linux/arm/v7 linux/arm64/8", Some("linux/arm64/8")),
             ("aarch64", "aarch64", all, Some("linux/arm64")),
             ("aarch64", "aarch64", "linux/arm/v7 linux/arm64/v8", Some("linux/arm64/v8")),
             ("aarch64", "aarch64", "linux/arm/v6 linux/arm/v7", Some("linux/arm/v7")),

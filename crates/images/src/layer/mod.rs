@@ -2,6 +2,7 @@
 
 mod attributes;
 mod lower;
+mod sparse;
 pub(crate) mod tar;
 mod tree;
 

@@ -12,11 +12,11 @@ use std::{
 
 use rustix::fs::{FileType, Timespec};
 
-use super::attributes::Attributes;
+use super::{attributes::Attributes, sparse::Sparse};
 
-const BLOCK: usize = 512;
+pub(super) const BLOCK: usize = 512;
 /// Of a long name, or of an entry's PAX records.
-const MAX_EXTENSION: u64 = 1 << 20;
+pub(super) const MAX_EXTENSION: u64 = 1 << 20;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Entry {
@@ -28,11 +28,19 @@ pub(crate) struct Entry {
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Kind {
-    File { size: u64 },
+    /// The size is that in the archive.
+    File {
+        size: u64,
+        sparse: Option<Sparse>,
+    },
     Directory,
     Symlink(PathBuf),
     HardLink(PathBuf),
-    Special { kind: FileType, major: u32, minor: u32 },
+    Special {
+        kind: FileType,
+        major: u32,
+        minor: u32,
+    },
 }
 
 /// What the headers before an entry say in place of its own.
@@ -45,6 +53,9 @@ struct Extensions {
     gid: Option<i64>,
     modified: Option<Timespec>,
     xattrs: Vec<(OsString, Vec<u8>)>,
+    sparse: Option<Sparse>,
+    /// The header of a sparse file has a made-up one.
+    sparse_path: Option<Vec<u8>>,
 }
 
 pub(crate) struct Reader<'a> {
@@ -70,7 +81,7 @@ impl<'a> Reader<'a> {
                 b'g' => drop(self.extension(&header)?),
                 _ => {
                     let entry = extensions.entry(&header)?;
-                    self.begin(if let Kind::File { size } = entry.kind { size } else { 0 });
+                    self.begin(if let Kind::File { size, .. } = entry.kind { size } else { 0 });
                     return Ok(Some(entry));
                 }
             }
@@ -80,9 +91,19 @@ impl<'a> Reader<'a> {
 
     /// Writes the content of the last entry.
     pub fn copy_to(&mut self, output: &mut dyn Write) -> io::Result<()> {
-        while self.content > 0 {
+        self.copy_part(self.content, output)
+    }
+
+    /// How much of the last entry has not been read.
+    pub(super) fn remaining(&self) -> u64 {
+        self.content
+    }
+
+    pub(super) fn copy_part(&mut self, length: u64, output: &mut dyn Write) -> io::Result<()> {
+        let rest = self.content.saturating_sub(length);
+        while self.content > rest {
             let available = self.stream.fill_buf()?;
-            let length = available.len().min(usize::try_from(self.content).unwrap_or(usize::MAX));
+            let length = available.len().min(usize::try_from(self.content - rest).unwrap_or(usize::MAX));
             if length == 0 {
                 return Err(invalid("the archive ends within a file"));
             }
@@ -143,7 +164,10 @@ impl Extensions {
                 _ if let Some(name) = key.strip_prefix(b"SCHILY.xattr.") => {
                     self.xattrs.push((OsStr::from_bytes(name).into(), value.into()));
                 }
-                _ if key.starts_with(b"GNU.sparse.") => return Err(invalid("sparse files are not supported")),
+                b"GNU.sparse.name" => self.sparse_path = Some(value.into()),
+                _ if let Some(key) = key.strip_prefix(b"GNU.sparse.") => {
+                    self.sparse.get_or_insert_default().note(key, value)?;
+                }
                 _ if value.is_empty() => {}
                 b"path" => self.path = Some(value.into()),
                 b"linkpath" => self.link = Some(value.into()),
@@ -158,7 +182,7 @@ impl Extensions {
     }
 
     fn entry(self, header: &[u8; BLOCK]) -> io::Result<Entry> {
-        let name = self.path.unwrap_or_else(|| match &header[257..263] {
+        let name = self.sparse_path.or(self.path).unwrap_or_else(|| match &header[257..263] {
             b"ustar\0" => [text(&header[345..500]), b"/", text(&header[..100])].concat(),
             _ => text(&header[..100]).into(),
         });
@@ -171,7 +195,7 @@ impl Extensions {
         };
         let kind = match header[156] {
             0 if name.ends_with(b"/") => Kind::Directory,
-            0 | b'0' | b'7' => Kind::File { size: within(field(self.size, &header[124..136])?)? },
+            0 | b'0' | b'7' => Kind::File { size: within(field(self.size, &header[124..136])?)?, sparse: self.sparse },
             b'1' => Kind::HardLink(clean(link)),
             b'2' => Kind::Symlink(link.into()),
             b'3' => special(FileType::CharacterDevice)?,
@@ -232,7 +256,7 @@ fn number(field: &[u8]) -> io::Result<i64> {
     value.ok_or_else(|| invalid("a header has a damaged number"))
 }
 
-fn decimal(digits: &[u8]) -> io::Result<i64> {
+pub(super) fn decimal(digits: &[u8]) -> io::Result<i64> {
     str::from_utf8(digits)
         .ok()
         .and_then(|it| it.parse().ok())
@@ -247,10 +271,10 @@ fn time(value: &[u8]) -> io::Result<Timespec> {
     Ok(Timespec { tv_sec: decimal(seconds)?, tv_nsec })
 }
 
-fn within<T: TryFrom<i64>>(value: i64) -> io::Result<T> {
+pub(super) fn within<T: TryFrom<i64>>(value: i64) -> io::Result<T> {
     value.try_into().map_err(|_| invalid(format!("the number {value} in a header is out of range")))
 }
 
-fn invalid(message: impl Into<String>) -> io::Error {
+pub(super) fn invalid(message: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, message.into())
 }

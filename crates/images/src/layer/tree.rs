@@ -94,9 +94,13 @@ impl Tree {
                 self.make_dir(&dir, name)?;
                 self.unfinished.insert(dir.path.join(name), Unfinished::Time(entry.attributes.modified));
             }
-            Kind::File { size } => {
+            Kind::File { size, sparse } => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                content.copy_to(&mut File::from(self.create(&dir, name, &|| fs::openat(fd, name, flags, mode))?))?;
+                let mut file = File::from(self.create(&dir, name, &|| fs::openat(fd, name, flags, mode))?);
+                match sparse {
+                    Some(sparse) => sparse.write(content, &mut file)?,
+                    None => content.copy_to(&mut file)?,
+                }
                 self.count(*size);
             }
             Kind::Symlink(target) => {

@@ -2,6 +2,7 @@
 
 mod auth;
 pub(crate) mod hosts;
+mod tls;
 mod transport;
 
 use std::{

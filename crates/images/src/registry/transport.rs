@@ -1,11 +1,10 @@
-//! HTTP for registries: connections, proxies, TLS and redirects.
+//! HTTP for registries: connections, proxies and redirects.
 //!
 //! It is HTTP/1.1, since layers come faster over a connection each than as streams of one.
 
 use std::{
     cell::{OnceCell, RefCell},
     net::IpAddr,
-    path::Path,
     sync::Arc,
     time::Duration,
 };
@@ -22,10 +21,7 @@ use hyper_util::{
     },
     rt::TokioIo,
 };
-use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
-};
+use rustls::pki_types::ServerName;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
@@ -34,7 +30,7 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 use tower::{BoxError, ServiceExt};
 
-use super::hosts::Hosts;
+use super::{hosts::Hosts, tls};
 use crate::error::{Fault, refuse};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -49,7 +45,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 pub(crate) struct Transport {
     pub hosts: Hosts,
     stall_timeout: Duration,
-    system_roots: OnceCell<RootCertStore>,
+    system_roots: OnceCell<tls::Certificates>,
     /// By origin, busy or not.
     connections: RefCell<Vec<(String, Sender)>>,
 }
@@ -115,7 +111,9 @@ impl Transport {
         } else {
             let lasting = |error: &dyn std::error::Error| Fault::Lasting(passing(url, error).to_string());
             let name = ServerName::try_from(bare_host(url).to_owned()).map_err(|error| lasting(&error))?;
-            let tls = self.tls(authority(url)).map_err(|error| lasting(&*error))?;
+            let system = self.system_roots.get_or_init(|| rustls_native_certs::load_native_certs().certs);
+            let host = self.hosts.get(authority(url)).or(self.hosts.get(site(url)));
+            let tls = tls::config(system, host).map_err(|error| lasting(&*error))?;
             Box::new(TlsConnector::from(Arc::new(tls)).connect(name, tcp).await.map_err(|error| {
                 // That is how rustls reports a certificate or a protocol that it will not take.
                 if error.kind() == std::io::ErrorKind::InvalidData { lasting(&error) } else { passing(url, &error) }
@@ -126,41 +124,6 @@ impl Transport {
         // The request that is on the connection reports its failure.
         tokio::spawn(connection);
         Ok(sender)
-    }
-
-    fn tls(&self, host: &str) -> Result<ClientConfig, BoxError> {
-        let in_file = |path: &Path, error: &dyn std::error::Error| format!("{}: {error}", path.display());
-        let certificates = |path: &Path| -> Result<Vec<_>, String> {
-            match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
-                Ok(found) if found.is_empty() => Err(format!("{} holds no PEM certificate", path.display())),
-                outcome => outcome.map_err(|error| in_file(path, &error)),
-            }
-        };
-        let system = self.system_roots.get_or_init(|| {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            roots
-        });
-        let (mut roots, host) = (system.clone(), self.hosts.get(host));
-        if let Some(path) = host.and_then(|host| host.ca.as_ref()) {
-            certificates(path)?.into_iter().try_for_each(|it| roots.add(it)).map_err(|error| in_file(path, &error))?;
-        }
-        if roots.is_empty() {
-            return Err("this machine trusts no certificate authority: install ca-certificates".into());
-        }
-        #[expect(deprecated, reason = "ring has no post-quantum key exchange; servers agree on X25519 instead")]
-        let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots);
-        match host.map(|host| (host.cert.as_ref(), host.key.as_ref())).unwrap_or_default() {
-            (None, None) => Ok(builder.with_no_client_auth()),
-            (None, Some(key)) => Err(format!("the key {} is given without a cert", key.display()).into()),
-            (Some(cert), key) => {
-                let path = key.unwrap_or(cert);
-                let key = PrivateKeyDer::from_pem_file(path).map_err(|error| in_file(path, &error))?;
-                Ok(builder.with_client_auth_cert(certificates(cert)?, key)?)
-            }
-        }
     }
 }
 
@@ -249,7 +212,12 @@ pub(super) fn is_loopback(url: &Uri) -> bool {
 }
 
 pub(super) fn origin(url: &Uri) -> String {
-    format!("{}://{}", url.scheme_str().unwrap_or_default(), authority(url))
+    format!("{}://{}", url.scheme_str().unwrap_or_default(), site(url))
+}
+
+/// The host, and its port unless that is HTTPS's own, which some registries spell out in challenges and redirects.
+fn site(url: &Uri) -> &str {
+    authority(url).strip_suffix(":443").filter(|_| url.scheme_str() == Some("https")).unwrap_or(authority(url))
 }
 
 fn authority(url: &Uri) -> &str {
@@ -276,6 +244,18 @@ fn stalled(url: &Uri, limit: Duration) -> Fault {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn default_port_makes_no_other_host() {
+        for (url, expected) in [
+            ("https://a.test:443/token", "https://a.test"),
+            ("https://[fd00::1]:443/", "https://[fd00::1]"),
+            ("https://a.test:8443/", "https://a.test:8443"),
+            ("http://localhost:443/", "http://localhost:443"),
+        ] {
+            assert_eq!(origin(&url.parse().unwrap()), expected);
+        }
+    }
 
     #[test]
     fn referrals_stay_private_and_off_this_machine() {

@@ -16,6 +16,7 @@ crate::cases![
     image_cannot_steer_the_overlay,
     links_on_the_way_lead_within_the_layer,
     other_builders_habits_are_read,
+    sparse_files_keep_their_holes,
     bad_entries_are_named,
 ];
 
@@ -140,6 +141,34 @@ fn other_builders_habits_are_read() {
     });
 }
 
+/// A file of version 1.0, whose map comes before its data.
+fn sparse(name: &str, size: &str, map: &str, data: &str) -> Tar {
+    let records = [("major", "1"), ("minor", "0"), ("name", name), ("realsize", size)];
+    sparse_records(Tar::new(), &records).file("GNUSparseFile.0/x", format!("{map:\0<512}{data}"))
+}
+
+fn sparse_records(tar: Tar, records: &[(&str, &str)]) -> Tar {
+    let keys = Vec::from_iter(records.iter().map(|(key, _)| format!("GNU.sparse.{key}")));
+    tar.pax(&Vec::from_iter(keys.iter().zip(records).map(|(key, (_, value))| (key.as_str(), value.as_bytes()))))
+}
+
+fn sparse_files_keep_their_holes() {
+    let (t, size) = (Fixture::new(), "1048576");
+    let layer = sparse("1.0", size, "2\n1\n2\n9000\n1\n", "abc");
+    let layer = sparse_records(layer, &[("size", size), ("numblocks", "2"), ("name", "0.1"), ("map", "1,2,9000,1")]);
+    let oldest = [("size", size), ("offset", "1"), ("numbytes", "2"), ("offset", "9000"), ("numbytes", "1")];
+    let layer = sparse_records(layer.file("GNUSparseFile.0/x", "abc"), &oldest).file("0.0", "abc");
+    let mut expected = vec![0; 1 << 20];
+    [expected[1], expected[2], expected[9000]] = *b"abc";
+    t.mounted(&t.unpack(&[layer.done()]).unwrap().lower, |root| {
+        assert_eq!(Vec::from_iter(list(root).into_keys()), ["0.0", "0.1", "1.0"]);
+        for path in ["0.0", "0.1", "1.0"].map(|name| root.join(name)) {
+            assert!(fs::read(&path).unwrap() == expected, "{}", path.display());
+            assert!(path.metadata().unwrap().blocks() < 1024, "{} has no holes", path.display());
+        }
+    });
+}
+
 fn bad_entries_are_named() {
     let t = Fixture::new();
     for (upper, expected) in [
@@ -150,7 +179,12 @@ fn bad_entries_are_named() {
         (Tar::new().file(&"n".repeat(300), ""), "File name too long"),
         (Tar::new().file(&"n".repeat(2 << 20), ""), "over the limit of 1 MiB"),
         (Tar::new().entry(EntryType::GNUSparse, "a", b"", |_| {}), "unsupported type 'S'"),
-        (Tar::new().pax(&[("GNU.sparse.major", b"1")]).file("a", ""), "sparse files are not supported"),
+        (sparse_records(Tar::new(), &[("major", "2")]).file("a", ""), "of an unknown version"),
+        (sparse("a", "9", "1\n0\n2\n", "a"), "does not fit"),
+        (sparse("a", "9", "1\n0\n2\n", "abc"), "does not fit"),
+        (sparse("a", "9", "1\n8\n2\n", "ab"), "does not fit"),
+        (sparse("a", "9", "2\n4\n1\n0\n1\n", "ab"), "does not fit"),
+        (sparse("a", "9", "99\n0\n1\n", "a"), "does not fit"),
         (Tar::new().pax(&[("uid", b"4294967295")]).file("a", ""), "out of range"),
         (Tar::new().pax(&[("size", b"-1")]).file("a", ""), "out of range"),
         (Tar::new().pax(&[("size", b"99999")]).file("a", ""), "ends within a file"),

@@ -16,6 +16,7 @@ crate::cases![
     mirror_sees_the_login_only_if_allowed,
     private_authority_and_proxy_are_used,
     node_shows_its_certificate,
+    registry_may_be_its_own_authority,
 ];
 
 fn password(password: &str) -> RegistryCredentials {
@@ -132,6 +133,11 @@ fn mirror_sees_the_login_only_if_allowed() {
     }
 }
 
+#[expect(deprecated, reason = "ring has no post-quantum key exchange")]
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
 /// Writes `ca.pem`, and `node.pem` with a certificate and its key.
 fn start_with_tls(t: &Fixture, checks_clients: bool) -> Registry {
     let mut authority = CertificateParams::default();
@@ -146,11 +152,9 @@ fn start_with_tls(t: &Fixture, checks_clients: bool) -> Registry {
 
     let mut roots = RootCertStore::empty();
     roots.add(authority.der().clone()).unwrap();
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+    let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
     let clients = if checks_clients { clients } else { clients.allow_unauthenticated() };
-    let config = ServerConfig::builder_with_provider(provider)
+    let config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_client_cert_verifier(clients.build().unwrap())
@@ -186,4 +190,39 @@ fn node_shows_its_certificate() {
     assert_fails(t.pull(&format!("{host}/app:1")), "https://127.0.0.1");
     fs::write(t.path("registries.yaml"), format!("{settings}  cert: {:?}", t.path("node.pem"))).unwrap();
     t.pull(&format!("{host}/app:1")).unwrap();
+}
+
+/// `openssl req -x509` makes such certificates.
+fn registry_may_be_its_own_authority() {
+    let t = Fixture::new();
+    let make = |name: &str, last_year| {
+        let (mut params, key) = (CertificateParams::new([name.to_owned()]).unwrap(), KeyPair::generate().unwrap());
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
+        (params.self_signed(&key).unwrap(), key)
+    };
+    for (name, last_year, is_trusted, refusal) in [
+        ("registry.test", 4000, true, None),
+        ("registry.test", 4000, false, Some("invalid peer certificate")),
+        ("other.test", 4000, true, Some("not valid for name")),
+        ("registry.test", 2000, true, Some("expired")),
+    ] {
+        let (certificate, key) = make(name, last_year);
+        let trusted = if is_trusted { certificate.pem() } else { make(name, last_year).0.pem() };
+        let config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(vec![certificate.der().clone()], PrivateKeyDer::Pkcs8(key.serialize_der().into()));
+        let registry = Registry::start_with(Some(Arc::new(config.unwrap())));
+        registry.push("1", &Built::version("1"));
+        let host = format!("registry.test:{}", registry.port);
+        fs::write(t.path("ca.pem"), trusted).unwrap();
+        fs::write(t.path("registries.yaml"), format!("{host}: {{ca: {:?}}}", t.path("ca.pem"))).unwrap();
+        let outcome = t.pull(&format!("{host}/app:1"));
+        match refusal {
+            Some(refusal) => drop(assert_fails(outcome, refusal)),
+            None => drop(outcome.unwrap()),
+        }
+    }
 }
