@@ -11,6 +11,8 @@ use crate::capabilities::Capabilities;
 
 const EPERM: u32 = 1;
 const ENOSYS: u32 = 38;
+const AF_ALG: u32 = 38;
+const AF_NFC: u32 = 39;
 const AF_VSOCK: u32 = 40;
 /// The flags of `clone` for new mount, cgroup, UTS, IPC, user, PID and network namespaces.
 const NEW_NAMESPACES: u32 = 0x7e02_0000;
@@ -32,7 +34,7 @@ const HARMLESS: [&str; 11] = [
     "stat stat64 lstat lstat64 fstat fstat64 fstatat64 newfstatat statx statfs statfs64 fstatfs fstatfs64 chmod fchmod \
      fchmodat fchmodat2 chown chown32 lchown lchown32 fchown fchown32 fchownat utime utimes futimesat utimensat \
      utimensat_time64 getxattr lgetxattr fgetxattr setxattr lsetxattr fsetxattr listxattr llistxattr flistxattr \
-     removexattr lremovexattr fremovexattr",
+     removexattr lremovexattr fremovexattr getxattrat setxattrat listxattrat removexattrat statmount listmount",
     // Waiting
     "poll ppoll ppoll_time64 select _newselect pselect6 pselect6_time64 epoll_create epoll_create1 epoll_ctl \
      epoll_wait epoll_pwait epoll_pwait2 eventfd eventfd2 inotify_init inotify_init1 inotify_add_watch \
@@ -40,12 +42,13 @@ const HARMLESS: [&str; 11] = [
      get_robust_list set_robust_list pause restart_syscall",
     // Memory
     "brk mmap mmap2 munmap mremap mprotect madvise mincore msync mlock mlock2 mlockall munlock munlockall membarrier \
-     memfd_create memfd_secret remap_file_pages map_shadow_stack pkey_alloc pkey_free pkey_mprotect",
+     memfd_create memfd_secret remap_file_pages map_shadow_stack pkey_alloc pkey_free pkey_mprotect mseal",
     // Processes
     "fork vfork execve execveat exit exit_group wait4 waitid waitpid getpid getppid gettid getpgid getpgrp setpgid \
      getsid setsid pidfd_open process_mrelease prctl rseq set_tid_address get_thread_area set_thread_area ptrace \
      process_vm_readv process_vm_writev getrlimit ugetrlimit setrlimit prlimit64 getrusage times uname sysinfo \
-     getrandom seccomp landlock_create_ruleset landlock_add_rule landlock_restrict_self",
+     getrandom seccomp landlock_create_ruleset landlock_add_rule landlock_restrict_self lsm_get_self_attr \
+     lsm_set_self_attr lsm_list_modules uretprobe",
     // Scheduling
     "getcpu getpriority setpriority ioprio_get ioprio_set sched_yield sched_getaffinity sched_setaffinity \
      sched_getattr sched_setattr sched_getparam sched_setparam sched_getscheduler sched_setscheduler \
@@ -132,8 +135,10 @@ fn default(capabilities: Capabilities) -> Value {
         HARMLESS.into_iter().chain([particular]).chain(earned).flat_map(str::split_whitespace).collect();
     let allow_if = |name: &str, index: u32, comparison: &str, value: u32| json!({"names": [name], "action": "SCMP_ACT_ALLOW", "args": [{"index": index, "op": comparison, "value": value}]});
     let mut rules = vec![json!({"names": names, "action": "SCMP_ACT_ALLOW"})];
-    // Virtual machine sockets belong to no network namespace.
-    rules.push(allow_if("socket", 0, "SCMP_CMP_NE", AF_VSOCK));
+    // Every family but the kernel's ciphers and virtual machine sockets, which belong to no network namespace. Two
+    // conditions on one argument cannot be joined, so these are the ranges around them.
+    let families = [("SCMP_CMP_LT", AF_ALG), ("SCMP_CMP_EQ", AF_NFC), ("SCMP_CMP_GT", AF_VSOCK)];
+    rules.extend(families.map(|(comparison, family)| allow_if("socket", 0, comparison, family)));
     rules.extend(PERSONALITIES.map(|personality| allow_if("personality", 0, "SCMP_CMP_EQ", personality)));
     if !capabilities.has("SYS_ADMIN") {
         rules.push(allow_if("clone", cfg!(target_arch = "s390x").into(), "SCMP_CMP_MASKED_EQ", NEW_NAMESPACES));

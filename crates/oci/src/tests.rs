@@ -121,6 +121,32 @@ fn capabilities_are_added_and_dropped_and_open_their_calls() {
 }
 
 #[test]
+fn the_default_filter_knows_new_calls_and_keeps_out_two_socket_families() {
+    let mut case = Case::new();
+    case.security.seccomp = Some(SecurityProfile::default());
+    let rules = case.spec().unwrap()["linux"]["seccomp"]["syscalls"].take();
+    let allows = |call: &str, argument: u64| {
+        let holds = |condition: &Value| match (condition["op"].as_str().unwrap(), condition["value"].as_u64().unwrap())
+        {
+            ("SCMP_CMP_LT", value) => argument < value,
+            ("SCMP_CMP_EQ", value) => argument == value,
+            ("SCMP_CMP_NE", value) => argument != value,
+            ("SCMP_CMP_GT", value) => argument > value,
+            (other, _) => panic!("{other}"),
+        };
+        let mut own = rules.as_array().unwrap().iter().filter(|rule| rule["action"] == "SCMP_ACT_ALLOW");
+        own.any(|rule| {
+            rule["names"].as_array().unwrap().contains(&call.into())
+                && rule["args"].as_array().into_iter().flatten().all(holds)
+        })
+    };
+    assert_eq!(Vec::from_iter((0..46).filter(|family| !allows("socket", *family))), [38, 40]);
+    for call in ["mseal", "getxattrat", "statmount", "lsm_get_self_attr", "uretprobe"] {
+        assert!(allows(call, 0), "{call}");
+    }
+}
+
+#[test]
 fn the_container_overrides_its_image_and_exec_inherits_from_it() {
     let mut case = Case::new();
     for (command, args, expected) in [("", "", "entry cmd"), ("", "a", "entry a"), ("c", "", "c"), ("c", "a", "c a")] {
