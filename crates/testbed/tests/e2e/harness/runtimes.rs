@@ -16,6 +16,7 @@ const NEED_CONTAINERD: &[(&str, &str)] = &[
     ("doctor::", SWAPS),
     ("dra::claims_outlive", SWAPS),
     ("guest::machine::kubeadm_", "uses kubeadm's default runtime"),
+    ("guest::systemd::removing_", SWAPS),
     ("guest::systemd::switch_", SWAPS),
     ("network::iptables_has", SWAPS),
     ("outages::hung_runtime", "freezes containerd"),
