@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ferrolet_backend::PodUid;
 
+const NAME_PREFIX: &str = "kubernetes.io/csi/";
+
 /// One volume on this node.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct VolumeId {
@@ -25,7 +27,13 @@ pub enum Form {
 impl VolumeId {
     /// Its name in the Node's status.
     pub fn unique_name(&self) -> String {
-        format!("kubernetes.io/csi/{}^{}", self.driver, self.handle)
+        format!("{NAME_PREFIX}{}^{}", self.driver, self.handle)
+    }
+
+    /// The persistent file system that has this name in the Node's status.
+    pub fn of_files(unique_name: &str) -> Option<Self> {
+        let (driver, handle) = unique_name.strip_prefix(NAME_PREFIX)?.split_once('^')?;
+        Some(Self { driver: driver.into(), handle: handle.into(), form: Form::Files })
     }
 }
 
@@ -56,12 +64,13 @@ pub struct Book {
 impl Book {
     /// Enters a user, unless the volume is `exclusive` and another pod has it.
     pub fn enter(&mut self, id: &VolumeId, user: &User, exclusive: bool) -> bool {
-        let held = self.volumes.entry(id.clone()).or_default();
-        let is_own = |other: &User| other.pod == user.pod;
-        if exclusive && !held.users.is_empty() && !held.users.iter().any(is_own) {
+        // A mount that has lost its record still has its persistent volume's name.
+        let namesakes = self.nameless.iter().filter(|other| other.name == user.name);
+        let mut users = self.volumes.get(id).into_iter().flat_map(|held| &held.users).chain(namesakes).peekable();
+        if exclusive && users.peek().is_some() && users.all(|other| other.pod != user.pod) {
             return false;
         }
-        held.users.insert(user.clone());
+        self.volumes.entry(id.clone()).or_default().users.insert(user.clone());
         self.nameless.remove(user);
         true
     }
@@ -90,7 +99,7 @@ impl Book {
     pub fn in_use(&self, listed: &[String]) -> BTreeSet<String> {
         let held: Vec<_> = self.volumes.iter().map(|(id, held)| (id.unique_name(), held.attached)).collect();
         let stays = |name: &&String| {
-            let is_ours = name.starts_with("kubernetes.io/csi/");
+            let is_ours = name.starts_with(NAME_PREFIX);
             !is_ours || !self.nameless.is_empty() || held.iter().any(|(held, _)| held == *name)
         };
         let attached = held.iter().filter(|(_, attached)| *attached).map(|(name, _)| name);

@@ -3,6 +3,7 @@
 //! A directory that a driver mounts on is only ever removed with `rmdir`, which fails while anything is mounted or left there.
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
 };
@@ -94,10 +95,18 @@ impl Disk {
                 book.volumes.extend(found.map(|id| (id, Default::default())));
             }
         }
+        // The stock kubelet links a pod to its device after publishing it, and removes the link before unpublishing.
+        let (mut devices, publish) = (BTreeMap::<_, Vec<_>>::new(), self.plugin.join(DEVICES).join("publish"));
+        for name in list_dir(&publish)? {
+            for pod in list_dir(&publish.join(&name))? {
+                devices.entry(pod).or_default().push(name.clone());
+            }
+        }
         for pod in self.pods.list()? {
-            let home = self.pods.pod(&pod)?;
-            for (directory, is_block) in [(home.volumes(), false), (home.devices(), true)] {
-                for name in list_dir(&directory.join(Plugin::Csi.directory()))? {
+            let (home, published) = (self.pods.pod(&pod)?, devices.remove(&*pod).unwrap_or_default());
+            for (directory, more, is_block) in [(home.volumes(), Vec::new(), false), (home.devices(), published, true)]
+            {
+                for name in list_dir(&directory.join(Plugin::Csi.directory()))?.into_iter().chain(more) {
                     let user = User { pod: pod.clone(), name };
                     match read(&self.place(&user, is_block)?.home, is_block.then_some(&user.name)) {
                         Some(id) => book.enter(&id, &user, false),
@@ -194,7 +203,20 @@ impl Place {
 
     /// Whether a driver may have been asked to publish the volume.
     pub fn is_begun(&self) -> Result<bool> {
-        is_listed(self.block.as_ref().map_or(&self.home, |block| &block.link))
+        match &self.block {
+            Some(block) => Ok(is_listed(&block.link)? || self.has_target()?),
+            None => is_listed(&self.home),
+        }
+    }
+
+    /// Whether the driver has made the target.
+    pub fn has_target(&self) -> Result<bool> {
+        is_listed(&self.target)
+    }
+
+    /// Lets go of a block volume's device.
+    pub fn release(&self) -> Result<()> {
+        self.block.as_ref().map_or(Ok(()), BlockMap::release)
     }
 
     /// Writes the record. A block volume needs it before it is staged.

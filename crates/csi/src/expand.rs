@@ -1,15 +1,17 @@
 //! The node's half of growing a volume, and its report in the claim's status (`NodeExpander`).
 
+use std::sync::Arc;
+
 use ferrolet_api::{Subject, path};
 use ferrolet_backend::{Error, Result, Timestamp, api::PersistentVolume};
 use ferrolet_formats::{Quantity, go_quote};
-use ferrolet_grpc::{CallError, Code};
+use ferrolet_grpc::{CallError, Code, Socket};
 use serde_json::{Value, json};
 
 use crate::{
     Csi,
     api::{CALL_LIMIT, CapacityRange, NodeExpandVolumeRequest, is_final},
-    set_up::Published,
+    set_up::{Published, uncut},
 };
 
 const NOT_REQUIRED: &str = "volume.kubernetes.io/node-expansion-not-required";
@@ -63,24 +65,34 @@ fn refused(error: &CallError) -> Value {
 
 impl Csi {
     /// Grows a published volume if its persistent volume has grown.
-    pub(crate) async fn expand(&self, published: &Published, persistent: &PersistentVolume) -> Result<()> {
+    pub(crate) async fn expand(
+        self: Arc<Self>,
+        published: Arc<Published>,
+        persistent: &PersistentVolume,
+    ) -> Result<()> {
         let (spec, stored) = (&published.order.spec, persistent.spec.as_ref());
         let capacity = stored.and_then(|stored| Quantity::parse(&stored.capacity.as_ref()?.get("storage")?.0).ok());
         let (Some(capacity), Some(owner)) = (capacity, stored.and_then(|stored| stored.claim_ref.as_ref())) else {
             return Ok(());
         };
-        let known = *published.size.lock();
-        if known.is_some_and(|known| known >= capacity.value()) {
+        if published.size.lock().is_some_and(|known| known >= capacity.value()) {
             return Ok(());
         }
+        let path =
+            path::core("persistentvolumeclaims", owner.namespace.as_deref(), owner.name.as_deref().unwrap_or_default());
+        let (driver, turn) = (self.driver_for(spec).await, self.turn(&spec.id).await);
+        let grow = async move { self.grow(&published, &driver, &path, capacity).await.map(|()| published) };
+        uncut(turn, Box::pin(grow)).await.map(drop)
+    }
+
+    /// Takes the step that the claim at `path` asks for.
+    async fn grow(&self, published: &Published, driver: &Socket, path: &str, capacity: Quantity) -> Result<()> {
+        let (spec, known) = (&published.order.spec, *published.size.lock());
         let said =
             |outcome: &str| format!("MountVolume.NodeExpandVolume {outcome} for volume {}", go_quote(&spec.name));
         let failed = |error: &dyn std::error::Error| Error::failed(format!("NodeExpandVolume: {error}"));
 
-        let (driver, _turn) = (self.driver_for(spec).await, self.turn(&spec.id).await);
-        let path =
-            path::core("persistentvolumeclaims", owner.namespace.as_deref(), owner.name.as_deref().unwrap_or_default());
-        let claim: Value = self.client.get(&path).await.map_err(|error| failed(&error))?;
+        let claim: Value = self.client.get(path).await.map_err(|error| failed(&error))?;
         let report = async |status: Value| {
             let patch = json!({"metadata": {"uid": claim["metadata"]["uid"]}, "status": status});
             self.client

@@ -19,6 +19,8 @@ mod selinux;
 mod set_up;
 mod spec;
 mod tear_down;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -81,7 +81,7 @@ impl Csi {
             Some(published) => published,
         };
         match wanted.persistent.filter(|_| published.can_grow()) {
-            Some(persistent) => self.expand(&published, persistent).await,
+            Some(persistent) => self.expand(published, persistent).await,
             None => Ok(()),
         }
     }
@@ -213,7 +213,7 @@ impl Csi {
             if let Some(block) = &place.block {
                 return block.hold(&place.target).map(|()| false);
             }
-            if !place.target.is_dir() {
+            if !place.has_target()? {
                 return Err(Error::failed(format!("the driver left no directory at {}", place.target.display())));
             }
             if let Some(group) = group
@@ -265,7 +265,7 @@ async fn abandon(
 type Mounting = std::pin::Pin<Box<dyn Future<Output = Result<Arc<Published>>> + Send>>;
 
 /// Does the work and then ends the turn, even if the caller stops waiting.
-async fn uncut(turn: Turn, work: Mounting) -> Result<Arc<Published>> {
+pub(crate) async fn uncut(turn: Turn, work: Mounting) -> Result<Arc<Published>> {
     let task = tokio::spawn(async move {
         let _turn = turn;
         work.await

@@ -43,9 +43,7 @@ impl Csi {
         self.published.lock().retain(|_, published| published.order.spec.user != *user);
         let place = self.disk.place(user, matches!(id.form, Form::Block(_)))?;
         let found = place.clone();
-        let release =
-            move || found.block.as_ref().map_or(Ok(()), |block| block.release()).and_then(|()| found.is_begun());
-        if on_own_thread(release).await? {
+        if on_own_thread(move || found.release().and_then(|()| found.is_begun())).await? {
             let driver = self.driver_soon(&id).await?;
             let request = NodeUnpublishVolumeRequest { volume_id: id.handle.clone(), target_path: place.target_text() };
             undone(driver.call(request, CALL_LIMIT).await)?;
@@ -65,7 +63,7 @@ impl Csi {
     /// No driver can be asked, so this works only once nothing is mounted.
     async fn forget_nameless(&self, user: &User) -> Result<()> {
         let places = [self.disk.place(user, false)?, self.disk.place(user, true)?];
-        on_own_thread(move || places.iter().try_for_each(|place| place.clear())).await?;
+        on_own_thread(move || places.iter().try_for_each(|place| place.release().and_then(|()| place.clear()))).await?;
         self.book.send_modify(|book| book.nameless.retain(|other| other != user));
         Ok(())
     }
@@ -83,11 +81,14 @@ impl Csi {
         });
     }
 
-    async fn unstage(&self, id: &VolumeId) -> Result<()> {
+    pub(crate) async fn unstage(&self, id: &VolumeId) -> Result<()> {
         let staging = self.disk.staging(id)?;
         let (_turn, found) = (self.turn(id).await, staging.clone());
         if !self.book.borrow().is_unused(id) {
             return Ok(());
+        }
+        if let Some(User { pod, name }) = self.book.borrow().nameless.first().filter(|_| id.form != Form::Inline) {
+            return Err(Error::failed(format!("it may be volume {name:?} of pod {pod}, whose record is damaged")));
         }
         self.book.send_modify(|book| book.change(id, |held| held.staged = false));
         if on_own_thread(move || found.is_begun()).await? {

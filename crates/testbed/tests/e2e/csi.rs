@@ -192,23 +192,25 @@ fn block_volumes_reach_containers(t: &Test) -> Result<()> {
     finish(t, &driver)
 }
 
-fn a_mounted_volume_grows(t: &Test) -> Result<()> {
-    let driver = driver(t, json!({}), &["EXPAND_VOLUME"])?;
-    driver.provision(&t.namespace, "data", json!({}))?;
-    let pod = t.start("pod", mounting(SLEEP, claim("data")))?;
-
-    // What a resizer leaves once it has done its half.
-    let (claim, size) = (t.path("persistentvolumeclaims/data"), json!({"storage": "2Mi"}));
+/// What a resizer leaves once it has done its half for the claim `data`.
+fn resize(t: &Test, driver: &CsiDriver, size: &Value) -> Result<()> {
     let status = json!({
         "allocatedResources": size,
         "allocatedResourceStatuses": {"storage": "NodeResizePending"},
         "conditions": [{"type": "FileSystemResizePending", "status": "True"}],
     });
-    t.api.patch(&format!("{claim}/status"), &json!({"status": status}))?;
-    t.api.patch(
-        &format!("/api/v1/persistentvolumes/{}", driver.volume_name("data")),
-        &json!({"spec": {"capacity": size}}),
-    )?;
+    t.api.patch(&t.path("persistentvolumeclaims/data/status"), &json!({"status": status}))?;
+    let volume = format!("/api/v1/persistentvolumes/{}", driver.volume_name("data"));
+    t.api.patch(&volume, &json!({"spec": {"capacity": size}})).map(drop)
+}
+
+fn a_mounted_volume_grows(t: &Test) -> Result<()> {
+    let driver = driver(t, json!({}), &["EXPAND_VOLUME"])?;
+    driver.provision(&t.namespace, "data", json!({}))?;
+    let pod = t.start("pod", mounting(SLEEP, claim("data")))?;
+
+    let (claim, size) = (t.path("persistentvolumeclaims/data"), json!({"storage": "2Mi"}));
+    resize(t, &driver, &size)?;
     let status = nudge_until(t, "the claim to grow", || {
         let status = t.api.get(&claim)?["status"].take();
         ensure!(status["capacity"] == size, "its status is {status}");
@@ -219,6 +221,16 @@ fn a_mounted_volume_grows(t: &Test) -> Result<()> {
     assert_eq!(call["bytes"], 2 << 20);
     assert_contains(text(&call["path"]), uid(&pod));
     t.wait_event("pod", "FileSystemResizeSuccessful", "")?;
+
+    t.give("hang-NodeExpandVolume")?;
+    resize(t, &driver, &json!({"storage": "3Mi"}))?;
+    let asked = || calls(t, "NodeExpandVolume").into_iter().find(|call| call["bytes"] == 3 << 20);
+    nudge_until(t, "another expansion", || asked().context("there is none"))?;
+    t.delete_within("pod", 1)?;
+    t.wait_stopped(&pod)?;
+    t.let_the_agent_work()?;
+    assert!(calls(t, "NodeUnpublishVolume").is_empty(), "the volume was unmounted while it grew");
+    t.take("hang-NodeExpandVolume")?;
     finish(t, &driver)
 }
 
