@@ -32,7 +32,7 @@ use crate::{
     causes,
     dice::Dice,
     eviction,
-    outage::{Kind, Spell},
+    outage::{Kind, Outage, Spell},
     scenario::{POOL_LABEL, ZONE_LABEL},
     traffic::Traffic,
 };
@@ -162,6 +162,10 @@ impl Blueprint {
         Self { description, heartbeat }
     }
 
+    pub fn is_covered_by(&self, outage: &Outage) -> bool {
+        outage.covers(&self.heartbeat.name, &self.heartbeat.labels)
+    }
+
     /// The Node keeps its size, its labels and its platform.
     pub fn adopted(name: &str, node: &api::Node) -> Self {
         let (status, labels) =
@@ -216,25 +220,29 @@ impl Member {
 async fn live(commons: Arc<Commons>, machine: SimRuntime, heartbeat: HeartbeatSettings) {
     let now = || commons.began.elapsed();
     loop {
-        let spell = next_spell(&commons, &heartbeat.name, &heartbeat.labels);
+        let spells = next_spells(&commons, &heartbeat.name, &heartbeat.labels);
+        let spell = spells.iter().min_by_key(|it| it.from).copied();
         let up_for = spell.map_or(Duration::MAX, |spell| spell.from.saturating_sub(now()));
         if !up_for.is_zero() {
             // The node never ends by itself.
             let _ = timeout(up_for, serve(&commons, &machine, &heartbeat)).await;
         }
-        let Some(Spell { until, kind, .. }) = spell else { continue };
-        if kind == Kind::Reboot {
+        let Some(Spell { until, .. }) = spell else { continue };
+        // The reboot may be another outage's, which falls within this one.
+        let reboots = spells.iter().filter(|it| it.kind == Kind::Reboot && it.from < until);
+        if let Some(from) = reboots.map(|it| it.from).min() {
+            sleep(from.saturating_sub(now())).await;
             machine.reboot();
         }
         sleep(until.saturating_sub(now())).await;
     }
 }
 
-fn next_spell(commons: &Commons, name: &str, labels: &BTreeMap<String, String>) -> Option<Spell> {
+/// One for each outage that is still to strike the node.
+fn next_spells(commons: &Commons, name: &str, labels: &BTreeMap<String, String>) -> Vec<Spell> {
     let own = commons.fleet.scenario.outages.iter().enumerate().filter(|(_, outage)| outage.covers(name, labels));
     let now = commons.began.elapsed();
-    own.filter_map(|(index, outage)| outage.next(now, &commons.dice, &format!("{name}/{index}")))
-        .min_by_key(|it| it.from)
+    own.filter_map(|(index, outage)| outage.next(now, &commons.dice, &format!("{name}/{index}"))).collect()
 }
 
 async fn serve(commons: &Commons, machine: &SimRuntime, heartbeat: &HeartbeatSettings) {

@@ -1,7 +1,7 @@
 //! Which nodes the fleet runs: those of its pools unless another has the name, and the fake ones that it adopts.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -42,6 +42,7 @@ enum Role {
 
 impl Roster {
     pub fn new(commons: Arc<Commons>) -> Self {
+        warn_of_aimless_outages(&commons);
         let planned = planned(&commons).collect();
         let (members, unready, left_alone) = Default::default();
         Self { commons, planned, members, unready, left_alone, listed: false }
@@ -149,21 +150,32 @@ impl Roster {
     async fn remove(&self, selector: &str) -> Result<usize, Error> {
         #[derive(Deserialize)]
         struct List {
-            items: Vec<Node>,
+            items: Vec<Item>,
+        }
+        /// Thousands of whole Nodes would take more memory than the fleet did.
+        #[derive(Deserialize)]
+        struct Item {
+            metadata: Identity,
+        }
+        #[derive(Deserialize)]
+        struct Identity {
+            name: String,
+            uid: String,
+            #[serde(default)]
+            labels: BTreeMap<String, String>,
         }
         let (client, fleet) = (&self.commons.client, &self.commons.fleet.name);
         let List { items } =
             client.get(&format!("{}?labelSelector={selector}", path::core_collection("nodes", None))).await?;
-        let own = items.into_iter().filter(|node| owner(node) == Some(fleet));
-        let own = own.filter_map(|node| node.metadata.name.zip(node.metadata.uid));
-        let remove = async |(name, uid): (String, String)| match client
+        let own = items.into_iter().map(|item| item.metadata).filter(|it| it.labels.get(OWNER_LABEL) == Some(fleet));
+        let remove = async |Identity { name, uid, .. }: Identity| match client
             .delete(&path::core("nodes", None, &name), None, Some(&uid))
             .await
         {
             Err(error) if error.is_not_found() || error.is_conflict() => Ok(0),
             outcome => outcome.map(|()| 1),
         };
-        let own: Vec<_> = own.filter(|(name, _)| self.planned.contains_key(name)).map(remove).collect();
+        let own: Vec<_> = own.filter(|it| self.planned.contains_key(&it.name)).map(remove).collect();
         stream::iter(own).buffer_unordered(REMOVALS_AT_ONCE).collect::<Vec<_>>().await.into_iter().sum()
     }
 }
@@ -174,6 +186,17 @@ fn planned(commons: &Commons) -> impl Iterator<Item = (String, (usize, u32))> {
         let prefix = if pool.name.is_empty() { fleet.name.clone() } else { format!("{}-{}", fleet.name, pool.name) };
         (0..pool.nodes).map(move |number| (format!("{prefix}-{number}"), (index, number)))
     })
+}
+
+/// Which nodes will be adopted is not known, so with adoption any outage may have its aim.
+fn warn_of_aimless_outages(commons: &Commons) {
+    let fleet = &commons.fleet;
+    for (index, outage) in fleet.scenario.outages.iter().enumerate().filter(|_| fleet.adopt.is_none()) {
+        let mut nodes = planned(commons).map(|(name, (pool, number))| Blueprint::own(fleet, &name, pool, number));
+        if !nodes.any(|node| node.is_covered_by(outage)) {
+            warn!("the scenario's outages[{index}] matches none of the fleet's nodes");
+        }
+    }
 }
 
 fn owner(node: &Node) -> Option<&String> {

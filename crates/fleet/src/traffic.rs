@@ -60,9 +60,9 @@ impl Transport for Traffic {
     async fn send(&self, lane: Lane, request: Request<Bytes>) -> Result<Response<Body>, Error> {
         let verb = if lane == Lane::Watch { "WATCH" } else { request.method().as_str() };
         let kind = (resource(request.uri().path()), verb.to_owned());
-        // A lease waits for nothing, and nothing waits for events.
+        // A heartbeat waits for nothing, and nothing waits for events.
         let queue = match kind.0.as_str() {
-            "leases" => None,
+            "leases" | "nodes/status" => None,
             "events" => Some(&self.events),
             _ => (lane == Lane::Call).then_some(&self.writes),
         };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferrolet_api::fake::{FakeApi, Method};
+use ferrolet_api::fake::{FakeApi, Fault, Method};
 use ferrolet_fleet::{Fleet, Scenario};
 use serde_json::{Value, json};
 use tokio::{sync::oneshot, task::JoinHandle, time::sleep};
@@ -121,7 +121,7 @@ async fn runs_its_own_nodes_on_shared_watches_and_removes_only_those() {
 #[tokio::test(start_paused = true)]
 async fn leaving_during_the_start_leaves_no_node() {
     let api = FakeApi::new();
-    api.set_faults(|_| ferrolet_api::fake::Fault::Delay(Duration::from_millis(300)));
+    api.set_faults(|_| Fault::Delay(Duration::from_millis(300)));
     let running = Running::start(&api, fleet(200, ""));
     api.wait_for(&node("fleet-5"), ready).await;
     running.stop().await;
@@ -258,6 +258,44 @@ outages: [{at: 1m, lasts: 2m, zone: b}, {at: 1m, lasts: 2m, zone: c, kind: reboo
     let pods = names.map(|name| api.get(&pod(&format!("{name}-pod"))).unwrap());
     assert!(pods.iter().all(ready));
     assert_eq!(pods.map(|pod| app(&pod)["restartCount"].clone()), [0, 0, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reboot_within_a_partition_takes_place() {
+    let api = FakeApi::new();
+    let running = Running::start(&api, fleet(1, "outages: [{at: 1m, lasts: 5m}, {at: 2m, lasts: 10s, kind: reboot}]"));
+    running.create("web", "fleet-0", json!({}), json!({}));
+    pass(400).await;
+    assert_eq!(app(&api.get(&pod("web")).unwrap())["restartCount"], 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_changed_annotation_replaces_the_end_that_was_due() {
+    let api = FakeApi::new();
+    let running = Running::start(&api, fleet(1, "pods: [{runTime: 1m}]"));
+    ["spared", "failed"].iter().for_each(|name| running.create(name, "fleet-0", json!({}), json!({})));
+    pass(10).await;
+    running.annotate("spared", "runTime", "forever".into());
+    running.annotate("failed", "exitCode", "3".into());
+    pass(80).await;
+    assert_eq!(app(&api.get(&pod("spared")).unwrap())["restartCount"], 0);
+    assert_eq!(app(&api.get(&pod("failed")).unwrap())["lastState"]["terminated"]["exitCode"], 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_nodes_status_does_not_queue_behind_pods() {
+    let api = FakeApi::new();
+    let running = Running::start(&api, fleet(1, ""));
+    let names: Vec<_> = (0..100).map(|number| format!("pod-{number}")).collect();
+    names.iter().for_each(|name| running.create(name, "fleet-0", json!({}), json!({})));
+    pass(90).await;
+    api.set_faults(|call| Fault::Delay(Duration::from_secs(if call.path.contains("/pods/") { 9 } else { 0 })));
+    let unready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
+    names.iter().for_each(|name| drop(api.patch(&(pod(name) + "/status"), &unready).unwrap()));
+    pass(1).await;
+    api.patch(&(node("fleet-0") + "/status"), &unready).unwrap();
+    pass(3).await;
+    assert!(ready(&api.get(&node("fleet-0")).unwrap()));
 }
 
 #[tokio::test(start_paused = true)]

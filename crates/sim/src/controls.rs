@@ -61,7 +61,7 @@ impl SimRuntime {
     }
 
     /// Asks anew for the scripts of a pod's running containers, and follows those that differ. An exit that is due
-    /// sooner than the new script says still comes. A script with a start error is not followed, and the pod is warned.
+    /// after SIGTERM still comes. A script with a start error is not followed, and the pod is warned.
     pub fn rescript(&self, pod: &Pod) {
         for container in pod.declared_containers() {
             let Some(id) = self.with(|world| world.latest_run(pod.uid(), &container.name)) else { continue };
@@ -76,6 +76,9 @@ impl SimRuntime {
                 let Some(run) = world.running(&id).ok().filter(|run| run.script != script) else { return };
                 let age = now - run.started.unwrap_or(now);
                 run.script = script.clone();
+                if !run.signalled {
+                    run.ending = None;
+                }
                 world.set_usage(&id, script.usage);
                 world.announce_turns(&id);
                 world.changed.push(pod.uid().into());

@@ -65,7 +65,7 @@ pub(crate) struct Run {
     /// What its exec probes run.
     pub probe_commands: Box<[(ProbeKind, Vec<String>)]>,
     /// When it is due to exit, with what code and reason.
-    ending: Option<(Duration, i32, String)>,
+    pub ending: Option<(Duration, i32, String)>,
 }
 
 impl Run {
