@@ -95,7 +95,9 @@ impl Cluster {
     /// Sends a signal, such as `STOP`, to the supervisor of the agent's built-in runtime, if there is one just now.
     pub fn signal_supervisor(&self, signal: &str) -> Result<()> {
         let find = "grep -las '__supervis[e]./var/lib/kubelet/builtin' /proc/[0-9]*/cmdline | cut -d/ -f3";
-        self.shell(&format!("for pid in $({find}); do kill -{signal} $pid || true; done")).map(drop)
+        // A child that it has just forked looks the same, but leads no session.
+        let leads = r#"[ "$(cut -d' ' -f6 /proc/$pid/stat)" = $pid ]"#;
+        self.shell(&format!("for pid in $({find}); do {leads} && kill -{signal} $pid || true; done")).map(drop)
     }
 
     /// Runs a script where the agent runs, which is the guest if there is one.

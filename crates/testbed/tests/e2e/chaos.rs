@@ -252,7 +252,14 @@ impl Run<'_> {
 
         let grace = if life == Life::ServesAndIsForced { 0 } else { 2 };
         eventually("the pod's deletion to be accepted", || t.delete_within(name, grace))?;
-        t.wait_gone(name)?;
+        t.wait_gone(name).with_context(|| {
+            let (pod, stuck) = (t.get(name).unwrap_or_default(), "busybox ps -o pid,ppid,stat,args | cut -c-200");
+            let (held, processes) = (t.runtime_containers(&pod), t.cluster.shell(stuck).unwrap_or_default());
+            format!(
+                "it {life:?}, its status is {}, the runtime holds {held:?}, and these run:\n{processes}",
+                pod["status"]
+            )
+        })?;
         // Nobody saw this one's restart count, which a crash of the runtime may have raised.
         let is_unknown = life == Life::IsDeletedWhileStarting && runtime_crashed();
         let runs = self.runs(name);
