@@ -134,6 +134,7 @@ fn dead_supervisor_takes_only_exit_codes(t: &Test) -> Result<()> {
     let terminal = t.sharing(running(&script, json!({"stdin": true, "tty": true})));
     let before = t.start("terminal", merge(terminal, json!({"shareProcessNamespace": true})))?;
 
+    t.cluster.shell(&format!("rm -r /var/log/pods/{}_counter_*/main", t.namespace))?;
     t.cluster.signal_supervisor("KILL")?;
     t.give("go")?;
     assert_eq!(counted(t, "counter")?["reason"], "ContainerStatusUnknown");
