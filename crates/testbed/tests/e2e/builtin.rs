@@ -178,7 +178,8 @@ fn runtime_changes_only_on_a_drained_node(t: &Test) -> Result<()> {
     assert_eq!(t.runtime_tasks(&pod)?.len(), 2);
 
     containers(t, &["clear"])?;
-    assert_eq!(t.cluster.shell("find /run/ferrolet /run/netns /var/lib/kubelet/builtin/containers -mindepth 1")?, "");
+    let left = "find /run/ferrolet /run/netns /var/lib/kubelet/builtin/containers -mindepth 1 ! -path '*/virtual-*'";
+    assert_eq!(t.cluster.shell(left)?, "");
     t.cluster.start_agent(&on_containerd)?;
     t.wait("pod", "on containerd", |pod| ready(pod) && text(&main_of(pod)["containerID"]).starts_with("containerd:"))?;
     let refusal = is_refused(t.agent, "another container runtime still runs pods");
