@@ -73,6 +73,13 @@ impl Layout {
         for dir in kinds.map(|kind| self.run.join(kind)).into_iter().chain([self.oci_state()]) {
             DirBuilder::new().recursive(true).mode(0o711).create(&dir).during("create", &dir)?;
         }
+        // The process provider makes the same parent, closed to others.
+        if let Some(parent) = self.run.parent() {
+            let mode = parent.metadata().during("inspect", parent)?.permissions().mode();
+            if mode & 0o001 == 0 {
+                set_mode(parent, mode | 0o001)?;
+            }
+        }
         Ok(lock)
     }
 
