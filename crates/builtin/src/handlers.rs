@@ -63,6 +63,15 @@ pub fn has_oci_runtime() -> bool {
     USUAL.into_iter().any(|name| on_path(name).is_some())
 }
 
+/// Where the runtime that a record names is now. Only crun and runc stand in for each other.
+pub fn successor(recorded: &Path) -> Option<PathBuf> {
+    if recorded.exists() {
+        return Some(recorded.into());
+    }
+    let name = recorded.file_name()?.to_str()?;
+    on_path(name).or_else(|| USUAL.iter().find_map(|usual| on_path(usual)).filter(|_| USUAL.contains(&name)))
+}
+
 /// Runs an OCI runtime to its end, and gives its output.
 pub async fn call(program: &Path, options: &[String], arguments: &[&str]) -> Result<Vec<u8>> {
     let mut command = Command::new(program);
@@ -92,4 +101,16 @@ fn on_path(name: &str) -> Option<PathBuf> {
     let is_program =
         |file: &PathBuf| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
     dirs.map(|dir| dir.join(name)).find(is_program)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_runtime_that_has_moved_is_found_and_one_that_has_gone_is_not_replaced() {
+        assert_eq!(successor(Path::new("/bin/sh")), Some("/bin/sh".into()));
+        assert!(successor(Path::new("/moved/away/sh")).is_some_and(|found| found.ends_with("sh") && found.exists()));
+        assert_eq!(successor(Path::new("/moved/away/stricter-runtime")), None);
+    }
 }

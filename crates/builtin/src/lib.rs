@@ -20,6 +20,7 @@ mod images;
 mod inventory;
 mod layout;
 mod lodging;
+mod making;
 mod sandbox;
 mod settings;
 mod takeover;
@@ -40,7 +41,9 @@ use ferrolet_supervisor::{Supervisor, helper, procfs};
 use futures_util::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
 
-use crate::{attach_lock::AttachLock, container::Container, handlers::Handlers, layout::Layout, sandbox::Sandbox};
+use crate::{
+    attach_lock::AttachLock, container::Container, handlers::Handlers, layout::Layout, making::Making, sandbox::Sandbox,
+};
 pub use crate::{
     handlers::has_oci_runtime,
     inventory::{Inventory, ListedContainer},
@@ -74,6 +77,7 @@ struct Core {
     supervisor: Supervisor,
     sandboxes: Mutex<BTreeMap<String, Arc<Sandbox>>>,
     containers: Mutex<BTreeMap<String, Arc<Container>>>,
+    making: Making,
     _lock: File,
 }
 
@@ -97,6 +101,7 @@ impl Builtin {
             pull_observer: OnceLock::new(),
             sandboxes: Mutex::default(),
             containers: Mutex::default(),
+            making: Making::default(),
             _lock: lock,
             layout,
             cgroups,

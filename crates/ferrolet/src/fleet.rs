@@ -14,7 +14,6 @@ use ferrolet_backend::{api::ConfigMap, error_chain};
 use ferrolet_config::LogFormat;
 use ferrolet_fleet::{Fleet, MAX_NODES, Scenario, Selector};
 use ferrolet_node::{Server, ServerSettings, ServingCertificate, exit_signal};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::{Level, warn};
 
 use crate::{logging, process};
@@ -78,9 +77,7 @@ pub fn main(arguments: &[OsString]) -> Result<()> {
     ensure!(scenario.nodes() > 0 || arguments.adopt.is_some(), "give --nodes, a --scenario with pools, or --adopt");
 
     // Each node listens on a socket.
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
-        .context("cannot raise the limit on open files")?;
+    process::allow_most_open_files()?;
     process::block_on(run(arguments, scenario))
 }
 

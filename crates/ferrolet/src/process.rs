@@ -4,11 +4,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ferrolet_node::Node;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::memory;
 
 /// How often memory that a burst has freed is given back to the kernel.
 const TRIM_PERIOD: Duration = Duration::from_secs(10);
+
+/// A shell's usual limit of 1,024 open files is too few for a full node.
+pub fn allow_most_open_files() -> Result<()> {
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).context("cannot raise the limit on open files")
+}
 
 /// Runs `work` on this thread. File and cgroup I/O goes to a few short-lived others.
 pub fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {

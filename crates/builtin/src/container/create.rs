@@ -33,6 +33,8 @@ struct Materials {
 impl Core {
     pub(crate) async fn create_container(self: &Arc<Self>, request: CreateContainerRequest) -> Result<String> {
         let sandbox = self.sandbox(&request.pod_sandbox_id)?;
+        let name = request.config.as_ref().and_then(|it| it.metadata.as_ref()).map_or("", |it| &it.name);
+        let _making = self.making.begin(format!("container {name} in sandbox {}", sandbox.home.id))?;
         let _in_use = sandbox.dismantled.read().await;
         if !sandbox.is_ready() {
             return Err(Error::Unavailable("the pod's sandbox has stopped".into()));

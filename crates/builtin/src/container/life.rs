@@ -75,16 +75,23 @@ impl Core {
     }
 
     pub(super) fn invocation(&self, container: &Container, dir: PathBuf, terminal: bool) -> Invocation {
-        let (program, options) = self.runtime_of(container);
-        Invocation { program, options, id: container.home.id.clone(), dir, terminal }
+        let record = container.record.lock();
+        // The call fails if the runtime has gone, since another may isolate less.
+        let program = handlers::successor(Path::new(&record.program)).unwrap_or_else(|| record.program.clone().into());
+        Invocation {
+            program,
+            options: self.handlers.options(&record.cgroup),
+            id: container.home.id.clone(),
+            dir,
+            terminal,
+        }
     }
 
-    /// A container's OCI runtime, and what comes before its subcommands.
+    /// The OCI runtime that changes or deletes a container, and what comes before its subcommands.
     pub(super) fn runtime_of(&self, container: &Container) -> (PathBuf, Vec<String>) {
         let record = container.record.lock();
-        // The runtime may have been moved since the container's start.
-        let program = Some(Path::new(&record.program)).filter(|it| it.exists()).unwrap_or(&self.handlers.default);
-        (program.into(), self.handlers.options(&record.cgroup))
+        let program = handlers::successor(Path::new(&record.program)).unwrap_or_else(|| self.handlers.default.clone());
+        (program, self.handlers.options(&record.cgroup))
     }
 
     /// Keeps a container's state up to date until it is over, or turns out never to have started.

@@ -35,10 +35,13 @@ impl Core {
     }
 
     pub(crate) async fn run_sandbox(self: &Arc<Self>, request: RunPodSandboxRequest) -> Result<()> {
+        let config = request.config.unwrap_or_default();
+        let uid = config.metadata.as_ref().map_or("", |pod| &pod.uid);
+        let _making = self.making.begin(format!("a sandbox of pod {uid}"))?;
         self.attach_lock.expect_use();
         let record = Record {
             program: self.handlers.program(&request.runtime_handler)?.to_string_lossy().into_owned(),
-            config: request.config.unwrap_or_default(),
+            config,
             created_at: nanoseconds(Timestamp::now()),
             boot_id: self.boot_id.clone(),
         };

@@ -21,12 +21,15 @@ pub struct Console {
     bars: MultiProgress,
     /// By image: its bar, and when its last line was printed.
     pulls: Mutex<BTreeMap<String, (ProgressBar, Instant)>>,
+    /// Held while output is written, so that a stalled reader takes only one of the node's few threads.
+    writing: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Console {
     pub fn new(quiet: bool) -> Self {
         let target = if quiet { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stderr() };
-        Self { quiet, bars: MultiProgress::with_draw_target(target), pulls: Mutex::default() }
+        let (pulls, writing) = Default::default();
+        Self { quiet, bars: MultiProgress::with_draw_target(target), pulls, writing }
     }
 
     pub fn note(&self, text: &str) {
@@ -48,8 +51,9 @@ impl Console {
 
     /// A reader that is slow holds up only the output.
     pub async fn output(self: &Arc<Self>, bytes: Vec<u8>) -> io::Result<()> {
-        let console = self.clone();
+        let (console, turn) = (self.clone(), self.writing.clone().lock_owned().await);
         let write = move || {
+            let _turn = turn;
             let mut stdout = io::stdout().lock();
             let mut write = || stdout.write_all(&bytes).and_then(|()| stdout.flush());
             let shares_the_screen = io::IsTerminal::is_terminal(&io::stdout()) && !console.pulls.lock().is_empty();

@@ -8,7 +8,7 @@ use std::{
 };
 
 use ferrolet_backend::Timestamp;
-use ferrolet_storage::{blocking, descriptor_path, replace_file};
+use ferrolet_storage::{blocking, descriptor_path, make_dirs, replace_file};
 use rustix::{fs::Mode, process::Signal};
 use serde::Serialize;
 
@@ -85,6 +85,8 @@ pub(super) fn adopt(
     if !is_alive(&started)? {
         return Ok(None);
     }
+    // A container that is not held cannot be stopped, so one whose log has been cleared away gets a new one.
+    started.streams.log.parent().map_or(Ok(()), make_dirs)?;
     match children.hold(started.pid) {
         // The id may have passed to another process just before it was opened.
         Ok(process) if is_alive(&started)? => Held::new(dir, started, process, terminal).map(Some),

@@ -11,10 +11,7 @@ use std::{
 
 use ferrolet_backend::Timestamp;
 use ferrolet_storage::{During, logs::Writer};
-use rustix::{
-    pipe::{PipeFlags, pipe_with},
-    process::Signal,
-};
+use rustix::pipe::{PipeFlags, pipe_with};
 use serde::{Deserialize, Serialize};
 use tokio::{
     net::UnixStream,
@@ -154,8 +151,7 @@ async fn invoke(
     let launcher = children.hold(command.arg(id).spawn().during("run", program)?.id().cast_signed())?;
     drop(command);
     let Ok(code) = timeout(LAUNCH_TIME, children.wait(&launcher)).await else {
-        // It may have exited just now.
-        launcher.signal(Signal::KILL).ok();
+        children.kill_group(&launcher);
         children.forget(&launcher);
         return Err(io::Error::other(format!("{} did not finish in {LAUNCH_TIME:?}", program.display())));
     };
