@@ -45,7 +45,7 @@ pub const KWOK_VALUE: &str = "fake";
 
 /// Nodes that start over ten seconds or more renew their leases evenly.
 const STARTS_PER_SECOND: u32 = 100;
-const STARTS_AT_ONCE: u32 = 8;
+const STARTS_AT_ONCE: u32 = 4;
 /// How long a node that cannot register holds up the next.
 const START_PATIENCE: Duration = Duration::from_secs(10);
 /// Pods of a Node without a pod CIDR get their addresses from 100.64.0.0/10, which no public host has.
@@ -212,12 +212,12 @@ impl Member {
         let machine = SimRuntime::new((Instant::now(), Timestamp::now()), settings, move |pod, container, attempt| {
             causes::script(&shared.fleet.scenario.rules, &shared.dice, pod, container, attempt)
         });
-        let task = tokio::spawn(live(Arc::clone(commons), machine.clone(), heartbeat));
+        let task = tokio::spawn(live(Arc::clone(commons), machine.clone(), Box::new(heartbeat)));
         Self { machine, _task: AbortOnDropHandle::new(task) }
     }
 }
 
-async fn live(commons: Arc<Commons>, machine: SimRuntime, heartbeat: HeartbeatSettings) {
+async fn live(commons: Arc<Commons>, machine: SimRuntime, heartbeat: Box<HeartbeatSettings>) {
     let now = || commons.began.elapsed();
     loop {
         let spells = next_spells(&commons, &heartbeat.name, &heartbeat.labels);

@@ -109,6 +109,12 @@ impl State {
     /// Takes note of a Node that the server sent.
     pub fn heard(&self, mut node: Node) -> Arc<Node> {
         node.metadata.managed_fields = None;
+        // A decoded list has room for at least four elements.
+        node.spec.iter_mut().flat_map(|spec| &mut spec.taints).for_each(Vec::shrink_to_fit);
+        if let Some(status) = &mut node.status {
+            status.conditions.iter_mut().for_each(Vec::shrink_to_fit);
+            status.addresses.iter_mut().for_each(Vec::shrink_to_fit);
+        }
         let node = Arc::new(node);
         if !self.on_server.borrow().is_newer_than(&node) {
             self.set_on_server(OnServer::Present(node.clone()));

@@ -96,7 +96,8 @@ impl Backend {
 pub struct Node {
     shared: Arc<Shared>,
     heartbeat: Heartbeat,
-    server: Option<Server>,
+    /// Boxed, since the running node keeps room for what it was made from.
+    server: Option<Box<Server>>,
     static_sources: Vec<StaticSource>,
 }
 
@@ -132,7 +133,7 @@ impl Node {
             poll_period: settings.poll_period.unwrap_or(usual_poll_period),
             backend_timeout: settings.backend_timeout,
         });
-        Self { shared, heartbeat, server, static_sources: settings.static_sources }
+        Self { shared, heartbeat, server: server.map(Box::new), static_sources: settings.static_sources }
     }
 
     /// A handle for acting on the node while it runs.
@@ -147,8 +148,7 @@ impl Node {
         let backend = shared.backend.node();
         backend.connect(Notifier::new(Arc::new(Ear(Arc::downgrade(&shared)))));
         let directory = Arc::new(Directory(Arc::clone(&shared)));
-        let serving =
-            server.map(|server| Box::pin(server.serve(shared.name.clone(), shared.client.clone(), backend, directory)));
+        let serving = server.map(|server| server.serve(shared.name.clone(), shared.client.clone(), backend, directory));
         tokio::join!(heartbeat.run(), OptionFuture::from(serving), pods::manage(&shared, static_sources));
     }
 }

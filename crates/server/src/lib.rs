@@ -15,10 +15,11 @@ mod routes;
 mod settings;
 mod tls;
 
-use std::{convert::Infallible, future::pending, sync::Arc};
+use std::{convert::Infallible, sync::Arc};
 
 use ferrolet_api::Client;
 use ferrolet_backend::NodeBackend;
+use futures_util::{FutureExt, future::select_all};
 
 use self::{auth::Guard, connection::Door, listener::Listener, routes::Routes, tls::Reloaded};
 pub use self::{
@@ -99,23 +100,19 @@ impl Server {
 
     /// Answers until it is dropped, which closes every connection. Tokens and permissions are reviewed through
     /// `client`; without one, only [`ServerSettings::always_allow`] lets anyone in.
-    pub async fn serve(
+    pub fn serve(
         self,
         node_name: String,
         client: Option<Client>,
         backend: Arc<dyn NodeBackend>,
         directory: Arc<dyn PodDirectory>,
-    ) -> Infallible {
+    ) -> impl Future<Output = Infallible> {
         let guard = Guard::new(&self.settings, node_name.clone(), client, self.client_ca);
         let routes = Arc::new(Routes::new(self.settings, node_name, backend, directory));
-        let run = async |listener: Option<Listener>, door| match listener {
-            Some(listener) => Box::pin(listener.run(Arc::new(door), routes.clone())).await,
-            None => pending().await,
-        };
-        tokio::select! {
-            never = run(Some(self.secure), Door::Secure(Box::new((self.tls, guard)))) => never,
-            never = run(self.healthz, Door::Healthz) => never,
-            never = run(self.read_only, Door::ReadOnly) => never,
-        }
+        let secure = Door::Secure(Box::new((self.tls, guard)));
+        let doors = [(Some(self.secure), secure), (self.healthz, Door::Healthz), (self.read_only, Door::ReadOnly)];
+        let run =
+            |(listener, door): (Option<Listener>, _)| Some(Box::pin(listener?.run(Arc::new(door), routes.clone())));
+        select_all(doors.into_iter().filter_map(run)).map(|(never, ..)| never)
     }
 }
