@@ -152,10 +152,11 @@ impl Reporter<'_> {
     }
 }
 
-/// Removes a pod's API object at once, and never a later pod of the same name.
+/// Removes a pod's API object at once, and never a later pod of the same name. "Not found" is an error:
+/// a server that has just started says it of a pod that is not in its cache yet (`NodeRestriction`).
 pub(crate) async fn delete_object(client: &Client, pod: &PodRef) -> Result<(), Error> {
     match client.delete(&path::core("pods", Some(&pod.namespace), &pod.name), Some(0), Some(&pod.uid)).await {
-        Err(error) if !error.is_not_found() && !error.is_conflict() => Err(error),
+        Err(error) if !error.is_conflict() => Err(error),
         _ => Ok(()),
     }
 }

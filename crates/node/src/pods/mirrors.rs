@@ -72,7 +72,8 @@ impl Mirrors {
 
 async fn delete(client: Client, mirror: Arc<Pod>) {
     for failures in 1.. {
-        let Err(error) = crate::pod::delete_object(&client, &mirror.to_ref()).await else { return };
+        let outcome = crate::pod::delete_object(&client, &mirror.to_ref()).await;
+        let Some(error) = outcome.err().filter(|error| !error.is_not_found()) else { return };
         tracing::warn!(pod = %mirror.to_ref(), %error, "cannot delete a mirror pod");
         tokio::time::sleep(jittered(Backoff::STEP.after(failures))).await;
     }

@@ -59,6 +59,20 @@ async fn deletion_cuts_each_wait_for_the_api_server() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn deletion_outlasts_a_server_that_does_not_know_the_pod_yet() {
+    let rig = Rig::new(steady);
+    rig.create("web", plain());
+    pass(3).await;
+    rig.api.set_faults(|call| if call.method == "DELETE" { fake::Fault::Refuse(404) } else { fake::Fault::Serve });
+    rig.delete("web", 30);
+    pass(5).await;
+    assert_ne!(summary(&rig.get("web")), "gone");
+    rig.api.clear_faults();
+    pass(30).await;
+    assert_eq!(summary(&rig.get("web")), "gone");
+}
+
+#[tokio::test(start_paused = true)]
 async fn deletion_cuts_back_offs_and_the_wait_for_room() {
     let rig = Rig::new(|name, _| match name {
         "crasher" => Script::exits(Duration::ZERO, 1),
