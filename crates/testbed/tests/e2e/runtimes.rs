@@ -21,7 +21,8 @@ const LOOK: &str = r#"
     df -k /dev /dev/shm | awk '{print "size", $6, $2}'
     grep -v 'open files' /proc/self/limits
     env | grep -v ^KUBERNETES_ | sed 's/^/env /'
-    echo "place $(pwd) $(hostname) $(cat /etc/hostname) oom $(cat /proc/self/oom_score_adj) $(ls /proc/$$/fd | xargs)"
+    echo "place $(pwd) $(hostname) $(cat /etc/hostname) oom $(cat /proc/self/oom_score_adj)"
+    ls /proc/self/fd | sed "s/^/descriptor /"
     for file in memory/memory.limit_in_bytes cpu/cpu.shares cpu/cpu.cfs_quota_us memory.max cpu.max; do
         echo "limit $file $(cat /sys/fs/cgroup/$file 2>/dev/null)"
     done
