@@ -45,13 +45,15 @@ pub struct Namespaces {
 impl Namespaces {
     /// The paths for the sandbox `id`. All but the network's are in `directory`.
     pub fn of(directory: &Path, id: &str, sandbox: &PodSandboxConfig) -> Self {
-        let own = |mode: fn(&NamespaceOption) -> NamespaceMode| options(sandbox).map(mode) != Some(NamespaceMode::Node);
+        let own = |mode: fn(&NamespaceOption) -> NamespaceMode| {
+            sandbox.namespace_options().map(mode) != Some(NamespaceMode::Node)
+        };
         let network = own(NamespaceOption::network);
         Self {
             net: network.then(|| Path::new(NETWORKS).join(format!("ferrolet-{id}"))),
             ipc: own(NamespaceOption::ipc).then(|| directory.join("ipc")),
             uts: network.then(|| directory.join("uts")),
-            user: id_ranges(sandbox).map(|_| directory.join("user")),
+            user: sandbox.id_ranges().map(|_| directory.join("user")),
         }
     }
 
@@ -59,7 +61,7 @@ impl Namespaces {
     pub fn create(&self, sandbox: &PodSandboxConfig) -> Result<()> {
         let flags = self.each().fold(UnshareFlags::empty(), |flags, (_, flag, _)| flags | flag);
         let create = || {
-            match id_ranges(sandbox) {
+            match sandbox.id_ranges() {
                 Some(ranges) => self.enter_with_user(flags, ranges)?,
                 None => {
                     let own = Path::new("/proc/thread-self");
@@ -133,7 +135,7 @@ impl Namespaces {
             sys::raise_loopback().during("bring up the loopback interface in", path)?;
             NETWORK_DEFAULTS.iter().try_for_each(|(name, value)| set_sysctl(Path::new("/proc"), name, value, None))?;
         }
-        let root = id_ranges(sandbox).and_then(|ranges| ranges.uids.iter().find(|run| run.container_id == 0));
+        let root = sandbox.id_ranges().and_then(|ranges| ranges.uids.iter().find(|run| run.container_id == 0));
         for (name, value) in sandbox.linux.iter().flat_map(|linux| &linux.sysctls) {
             if !self.confines(name) {
                 return Err(FileError::Invalid(format!("sysctl {name:?} is not in a namespace of the pod's own")));
@@ -177,14 +179,6 @@ fn set_sysctl(proc: &Path, name: &str, value: &str, pod_root: Option<Uid>) -> Re
         (outcome, _) => outcome,
     }
     .during("set the sysctl", Path::new(name))
-}
-
-fn options(sandbox: &PodSandboxConfig) -> Option<&NamespaceOption> {
-    sandbox.linux.as_ref()?.security_context.as_ref()?.namespace_options.as_ref()
-}
-
-fn id_ranges(sandbox: &PodSandboxConfig) -> Option<&UserNamespace> {
-    options(sandbox)?.userns_options.as_ref().filter(|user| user.mode() == NamespaceMode::Pod)
 }
 
 pub(crate) fn is_pinned(path: &Path) -> bool {

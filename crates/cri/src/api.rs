@@ -10,6 +10,18 @@ mod messages {
     include!(concat!(env!("OUT_DIR"), "/runtime.v1.rs"));
 }
 
+impl PodSandboxConfig {
+    /// Which namespaces are the pod's own.
+    pub fn namespace_options(&self) -> Option<&NamespaceOption> {
+        self.linux.as_ref()?.security_context.as_ref()?.namespace_options.as_ref()
+    }
+
+    /// The ids of the pod's user namespace, if it has one.
+    pub fn id_ranges(&self) -> Option<&UserNamespace> {
+        self.namespace_options()?.userns_options.as_ref().filter(|user| user.mode() == NamespaceMode::Pod)
+    }
+}
+
 /// A request, which knows its method and the type of its answer.
 pub trait Call: prost::Message + Sized {
     /// The method's path.

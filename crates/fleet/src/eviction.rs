@@ -11,14 +11,13 @@ use ferrolet_backend::{
 };
 use ferrolet_formats::Quantity;
 use ferrolet_housekeeping::{
-    EvictionSettings, ImagePolicy, Level, LiveLogs, Logs, Machine, Settings, Store, StoredImage, Tenants, Threshold,
+    EvictionSettings, ImagePolicy, Level, LiveLogs, Logs, Machine, NodeTenants, Settings, Store, StoredImage, Threshold,
 };
 use ferrolet_linux::{
     machine::Supply,
     pressure::{Readings, Resource, Signal},
 };
-use ferrolet_node::{Failure, NodeControl, Subject};
-use ferrolet_rules::status::is_terminal;
+use ferrolet_node::NodeControl;
 use ferrolet_sim::SimRuntime;
 
 /// The kubelet's defaults.
@@ -42,8 +41,7 @@ pub async fn guard(machine: &SimRuntime, node: &NodeControl, name: &str) {
             logs: None,
             enforce_allocatable: false,
         };
-        let (core, host) =
-            (Core { node: node.clone(), subject: Subject::node(name) }, Host(machine.clone(), LiveLogs::default()));
+        let (core, host) = (NodeTenants::new(node.clone(), name), Host(machine.clone(), LiveLogs::default()));
         ferrolet_housekeeping::run(&settings, &core, &host, Pressure::default()).await;
     })
     .await;
@@ -132,42 +130,5 @@ impl ContainerRuntime for Host {
 
     async fn pods(&self) -> Result<Vec<HeldPod>> {
         self.0.pods().await
-    }
-}
-
-struct Core {
-    node: NodeControl,
-    subject: Subject,
-}
-
-#[async_trait]
-impl Tenants for Core {
-    fn active(&self, wanted: fn(&Pod) -> bool) -> Vec<Arc<Pod>> {
-        self.node.pods_where(wanted).into_iter().filter(|it| it.active).map(|it| it.pod).collect()
-    }
-
-    fn ended(&self) -> Vec<Arc<Pod>> {
-        let inactive = self.node.pods().into_iter().filter(|it| !it.active).map(|it| it.pod);
-        inactive.filter(|pod| pod.status.as_ref().is_some_and(is_terminal)).collect()
-    }
-
-    async fn evict(&self, uid: &str, failure: Failure, grace: Duration) {
-        self.node.evict(uid, failure, grace).await;
-    }
-
-    fn count_eviction(&self, signal: &'static str) {
-        self.node.count_eviction(signal);
-    }
-
-    fn set_pressure(&self, pressure: Pressure) {
-        self.node.node().set_pressure(pressure);
-    }
-
-    fn inform(&self, reason: &str, message: String) {
-        self.node.recorder().normal(&self.subject, reason, message);
-    }
-
-    fn warn(&self, reason: &str, message: String) {
-        self.node.recorder().warning(&self.subject, reason, message);
     }
 }

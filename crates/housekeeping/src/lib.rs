@@ -10,6 +10,7 @@ mod allocatable;
 mod eviction;
 mod garbage;
 mod logs;
+mod tenants;
 mod traits;
 
 use std::time::Duration;
@@ -20,6 +21,7 @@ pub use crate::{
     eviction::{EvictionSettings, Level, Threshold},
     garbage::ImagePolicy,
     logs::{LiveLogs, LogPolicy},
+    tenants::NodeTenants,
     traits::*,
 };
 

@@ -103,7 +103,7 @@ impl Host {
         };
         let directory =
             if container.working_dir.is_empty() { inputs.image.working_dir } else { &container.working_dir };
-        let ranges = pod_files::id_ranges(sandbox).cloned().unwrap_or_default();
+        let ranges = sandbox.id_ranges().cloned().unwrap_or_default();
         let env =
             process::environment(container, inputs.image, &pod_files::host_name(sandbox), &user.home, &edits.env)?;
         let spec = Spec {

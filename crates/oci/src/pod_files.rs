@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use ferrolet_cri::api::{DnsConfig, IdMapping, NamespaceMode, NamespaceOption, PodSandboxConfig, UserNamespace};
+use ferrolet_cri::api::{DnsConfig, IdMapping, NamespaceMode, PodSandboxConfig};
 use ferrolet_storage::{During, Result, if_present};
 use rustix::{
     io::Errno,
@@ -79,20 +79,11 @@ pub fn host_name(sandbox: &PodSandboxConfig) -> String {
 }
 
 pub fn has_node_ipc(sandbox: &PodSandboxConfig) -> bool {
-    namespaces(sandbox).is_some_and(|options| options.ipc() == NamespaceMode::Node)
-}
-
-/// The ids of the pod's user namespace, if it has one.
-pub fn id_ranges(sandbox: &PodSandboxConfig) -> Option<&UserNamespace> {
-    namespaces(sandbox)?.userns_options.as_ref().filter(|user| user.mode() == NamespaceMode::Pod)
+    sandbox.namespace_options().is_some_and(|options| options.ipc() == NamespaceMode::Node)
 }
 
 /// The user and group that the pod's root is to the node.
 pub fn root_of(sandbox: &PodSandboxConfig) -> (u32, u32) {
     let root = |runs: &[IdMapping]| runs.iter().find(|run| run.container_id == 0).map_or(0, |run| run.host_id);
-    id_ranges(sandbox).map_or((0, 0), |ranges| (root(&ranges.uids), root(&ranges.gids)))
-}
-
-fn namespaces(sandbox: &PodSandboxConfig) -> Option<&NamespaceOption> {
-    sandbox.linux.as_ref()?.security_context.as_ref()?.namespace_options.as_ref()
+    sandbox.id_ranges().map_or((0, 0), |ranges| (root(&ranges.uids), root(&ranges.gids)))
 }

@@ -12,8 +12,7 @@ use std::{
 
 use ferrolet_cni::Namespaces;
 use ferrolet_cri::api::{
-    NamespaceMode, NamespaceOption, PodIp, PodSandbox, PodSandboxConfig, PodSandboxNetworkStatus, PodSandboxState,
-    PodSandboxStatus,
+    NamespaceMode, PodIp, PodSandbox, PodSandboxConfig, PodSandboxNetworkStatus, PodSandboxState, PodSandboxStatus,
 };
 use ferrolet_oci::PodFiles;
 use ferrolet_storage::FileError;
@@ -113,18 +112,14 @@ impl Sandbox {
     }
 
     pub fn shares_processes(&self) -> bool {
-        self.options().is_some_and(|options| options.pid() == NamespaceMode::Pod)
+        self.record.config.namespace_options().is_some_and(|options| options.pid() == NamespaceMode::Pod)
     }
 
     /// The node's user and group for the root of the pod's user namespace, if it has one.
     pub fn root_ids(&self) -> Option<(u32, u32)> {
-        let users = self.options()?.userns_options.as_ref().filter(|users| users.mode() == NamespaceMode::Pod)?;
+        let users = self.record.config.id_ranges()?;
         let [uid, gid] = [&users.uids, &users.gids].map(|runs| runs.iter().find(|run| run.container_id == 0));
         Some((uid?.host_id, gid?.host_id))
-    }
-
-    fn options(&self) -> Option<&NamespaceOption> {
-        self.record.config.linux.as_ref()?.security_context.as_ref()?.namespace_options.as_ref()
     }
 
     fn state(&self) -> i32 {

@@ -3,21 +3,17 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use ferrolet_backend::{
-    Pressure,
-    api::{NodeCondition, Pod},
-    async_trait,
-};
+use ferrolet_backend::{Pressure, api::NodeCondition};
 use ferrolet_config::{self as config, Cgroups};
 use ferrolet_cri::CriRuntime;
-use ferrolet_housekeeping::{EvictionSettings, ImagePolicy, Level, LogPolicy, Settings, Tenants, Threshold};
+use ferrolet_housekeeping::{EvictionSettings, ImagePolicy, Level, LogPolicy, NodeTenants, Settings, Threshold};
 use ferrolet_linux::{
     HostSettings,
     cgroups::{CgroupMount, reserve},
     pressure::Signal,
 };
-use ferrolet_node::{Client, Failure, NodeControl, Subject, storage::blocking};
-use ferrolet_rules::{resources::CPU, status::is_terminal};
+use ferrolet_node::{Client, NodeControl, storage::blocking};
+use ferrolet_rules::resources::CPU;
 
 use super::translate::amount;
 
@@ -54,7 +50,7 @@ pub async fn start(
         None => Pressure::default(),
     };
     node.node().set_pressure(shown);
-    let (settings, core) = (translate(settings), Core { node, subject: Subject::node(name) });
+    let (settings, core) = (translate(settings), NodeTenants::new(node, name));
     tokio::spawn(async move { ferrolet_housekeeping::run(&settings, &core, &*runtime, shown).await });
 }
 
@@ -116,41 +112,4 @@ fn threshold(given: &config::Threshold) -> Option<Threshold> {
     };
     let (minimum, min_reclaim) = (level(given.level), given.min_reclaim.map(level));
     Some(Threshold { signal, minimum, patience: given.grace_period, min_reclaim })
-}
-
-struct Core {
-    node: NodeControl,
-    subject: Subject,
-}
-
-#[async_trait]
-impl Tenants for Core {
-    fn active(&self, wanted: fn(&Pod) -> bool) -> Vec<Arc<Pod>> {
-        self.node.pods_where(wanted).into_iter().filter(|it| it.active).map(|it| it.pod).collect()
-    }
-
-    fn ended(&self) -> Vec<Arc<Pod>> {
-        let inactive = self.node.pods().into_iter().filter(|it| !it.active).map(|it| it.pod);
-        inactive.filter(|pod| pod.status.as_ref().is_some_and(is_terminal)).collect()
-    }
-
-    async fn evict(&self, uid: &str, failure: Failure, grace: Duration) {
-        self.node.evict(uid, failure, grace).await;
-    }
-
-    fn count_eviction(&self, signal: &'static str) {
-        self.node.count_eviction(signal);
-    }
-
-    fn set_pressure(&self, pressure: Pressure) {
-        self.node.node().set_pressure(pressure);
-    }
-
-    fn inform(&self, reason: &str, message: String) {
-        self.node.recorder().normal(&self.subject, reason, message);
-    }
-
-    fn warn(&self, reason: &str, message: String) {
-        self.node.recorder().warning(&self.subject, reason, message);
-    }
 }
