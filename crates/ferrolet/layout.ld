@@ -2,10 +2,15 @@
    Of the code that hot.ld leaves, this puts each optional feature's side by side, and a node pays only for those it uses.
    A pattern that no longer matches costs memory and nothing else. */
 SECTIONS {
-  .text.features : {
-    /* What runs once or seldom, by the compiler's guess. */
+  .text.common : {
+    /* What every node runs some of, and hot.ld cannot name. */
+    *libring-*(.text .text.*)
     *(.text.unlikely.*)
+  }
+} INSERT BEFORE .text;
 
+SECTIONS {
+  .text.features : {
     /* Start-up. */
     *(.text.*saphyr* .text.*granit* .text.*annotate_snippets* .text.*encoding_rs* .text.*16ferrolet_formats8document*)
     *(.text.*clap_* .text.*ferrolet_config* .text.*kube_client*config* .text.*rcgen* .text.*yasna*)

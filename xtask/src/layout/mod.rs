@@ -12,7 +12,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use ferrolet_testbed::object::{SLEEP, container, phase, ready};
-use ferrolet_testbed::{AGENT, AGENT_PORT, API_SERVER, Agent, CONTAINERD, Cluster, Runtime};
+use ferrolet_testbed::{AGENT_PORT, API_SERVER, Agent, Cluster, Runtime, until};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
@@ -98,23 +98,19 @@ fn trace(agent: &Agent, functions: &Functions) -> Result<BTreeSet<u64>> {
     eprintln!("==> Tracing the agent on the runtime {}", agent.runtime().name());
     let run = Run::without_agent(agent.runtime())?;
     let cluster = &run.cluster;
-    // With these frozen the agent gets past its start-up code, which it unmaps, and no further.
-    let held = [API_SERVER].into_iter().chain((agent.runtime() == Runtime::Containerd).then_some(CONTAINERD));
-    held.clone().try_for_each(|name| cluster.service(name).freeze())?;
+    // The agent then waits a second before it ends its start-up.
+    cluster.service(API_SERVER).freeze()?;
     cluster.launch_agent(agent)?;
-    let health = cluster.http("127.0.0.1", 10248)?;
-    cluster.service(AGENT).wait_until("the agent to listen", || health.get("/healthz").map(|_| true))?;
-    sleep(Duration::from_secs(3));
-
     let (pid, (attached, wait)) = (run.agent_pid()?, mpsc::channel::<()>());
+    until("the agent's program", || Ok(fs::read_link(format!("/proc/{pid}/exe"))? == agent.program()))?;
     thread::scope(|scope| {
         let tracing = scope.spawn(move || {
-            let tracer = Tracer::attach(pid, functions.keys().copied())?;
+            let tracer = Tracer::attach(pid, functions.keys().copied().collect())?;
             drop(attached);
-            Ok(tracer.follow())
+            tracer.follow()
         });
         let _ = wait.recv();
-        let worked = held.clone().try_for_each(|name| cluster.service(name).thaw()).and_then(|()| work(&run));
+        let worked = cluster.service(API_SERVER).thaw().and_then(|()| work(&run));
         // The tracer collects the agent's exit, so the service could not wait for it.
         kill_process(Pid::from_raw(pid.cast_signed()).context("the agent has no id")?, Signal::KILL)?;
         let entered: Result<_> = tracing.join().ok().context("the tracer panicked")?;
