@@ -17,7 +17,10 @@ use ferrolet_cri::api::ContainerState;
 use futures_util::StreamExt;
 use serde::Serialize;
 
-use crate::{logging, process};
+use crate::{
+    listing::{self, Flags},
+    logging, process,
+};
 
 /// How often a followed log's container is checked for its end.
 const END_LOOKS: Duration = Duration::from_secs(1);
@@ -28,12 +31,8 @@ const END_LOOKS: Duration = Duration::from_secs(1);
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
-    /// The node's --root-dir.
-    #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/kubelet")]
-    root_dir: PathBuf,
-    /// Print JSON in place of a table.
-    #[arg(long, global = true)]
-    json: bool,
+    #[command(flatten)]
+    flags: Flags,
 }
 
 #[derive(Subcommand)]
@@ -87,7 +86,7 @@ struct View {
 }
 
 pub fn main(arguments: &[OsString]) -> Result<()> {
-    let Arguments { command, root_dir, json } = Arguments::parse_from(arguments);
+    let Arguments { command, flags: Flags { root_dir, json } } = Arguments::parse_from(arguments);
     ensure!(rustix::process::geteuid().is_root(), "the runtime's files need root");
     let settings =
         BuiltinSettings { supervisor_apart: false, ..BuiltinSettings::under(&std::path::absolute(root_dir)?) };
@@ -184,12 +183,5 @@ fn table(views: &[View]) -> String {
         let (id, pod) = (view.id.chars().take(12).collect(), format!("{}/{}", view.namespace, view.pod));
         [id, pod, view.name.clone(), view.attempt.to_string(), state, view.image.clone()]
     };
-    let heading = ["ID", "POD", "CONTAINER", "ATTEMPT", "STATE", "IMAGE"].map(String::from);
-    let rows: Vec<_> = [heading].into_iter().chain(views.iter().map(row)).collect();
-    let widths: [usize; 6] = std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    let line = |row: &[String; 6]| {
-        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}   ")).collect();
-        cells.trim_end().to_owned()
-    };
-    Vec::from_iter(rows.iter().map(line)).join("\n")
+    listing::table(["ID", "POD", "CONTAINER", "ATTEMPT", "STATE", "IMAGE"], views.iter().map(row))
 }

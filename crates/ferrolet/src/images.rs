@@ -15,7 +15,10 @@ use ferrolet_config::LogFormat;
 use ferrolet_images::{Error, Image, Progress, Store};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
-use crate::{logging, process};
+use crate::{
+    listing::{self, Flags},
+    logging, process,
+};
 
 #[derive(Parser)]
 #[command(name = "ferrolet images", no_binary_name = true, long_about = None)]
@@ -23,12 +26,8 @@ use crate::{logging, process};
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
-    /// The node's --root-dir.
-    #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/kubelet")]
-    root_dir: PathBuf,
-    /// Print JSON in place of a table.
-    #[arg(long, global = true)]
-    json: bool,
+    #[command(flatten)]
+    flags: Flags,
 }
 
 #[derive(Subcommand)]
@@ -67,7 +66,7 @@ enum Command {
 }
 
 pub fn main(arguments: &[OsString]) -> Result<()> {
-    let Arguments { command, root_dir, json } = Arguments::parse_from(arguments);
+    let Arguments { command, flags: Flags { root_dir, json } } = Arguments::parse_from(arguments);
     ensure!(rustix::process::geteuid().is_root(), "the image store needs root");
     logging::start(LogFormat::Text, 0);
     process::block_on(async {
@@ -139,7 +138,5 @@ fn table(images: &[Image]) -> String {
         rows.extend(names.map_or(&nameless[..], Vec::as_slice).iter().map(row));
     }
     rows.sort();
-    rows.insert(0, ["NAME", "ID", "SIZE"].map(String::from));
-    let width = rows.iter().map(|[name, ..]| name.len()).max().unwrap_or(0);
-    Vec::from_iter(rows.iter().map(|[name, id, size]| format!("{name:width$}   {id:12}   {size}"))).join("\n")
+    listing::table(["NAME", &format!("{:12}", "ID"), "SIZE"], rows)
 }

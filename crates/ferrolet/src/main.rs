@@ -5,6 +5,7 @@ mod doctor;
 mod fleet;
 mod images;
 mod kubelet;
+mod listing;
 mod logging;
 mod memory;
 mod process;
