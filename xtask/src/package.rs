@@ -40,7 +40,7 @@ pub fn run(options: &Options, agent: Option<PathBuf>) -> Result<()> {
 
 /// Packs `agent`, for the machine and the libraries that it was built for, and gives the package's path.
 pub fn make(agent: &Path) -> Result<PathBuf> {
-    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask is in no workspace")?;
+    let workspace = &cargo::workspace();
     let read = |path: &Path| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
     let program = read(agent)?;
     let architecture = architecture(&program).with_context(|| agent.display().to_string())?;

@@ -29,7 +29,8 @@ pub fn measure(run: &mut Run, samples: usize) -> Result<()> {
         waits.into_iter().try_for_each(|wait| wait.join().ok().context("a thread panicked")?)
     })?;
     for (name, attaches) in DRIVERS {
-        run.record_median(name, samples, |run, n| start(run, &CsiDriver::named(&run.cluster, name), attaches, n))?;
+        let row = if attaches { "Start a pod with a CSI volume to attach" } else { "Start a pod with a CSI volume" };
+        run.record_times(row, samples, |run, n| start(run, &CsiDriver::named(&run.cluster, name), attaches, n))?;
     }
     Ok(())
 }

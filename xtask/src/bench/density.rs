@@ -22,18 +22,13 @@ pub fn measure(run: &mut Run, pods: usize) -> Result<()> {
     let label = |row: &str| format!("{pods} pods: {row}");
     let names: Vec<_> = (0..pods).map(|n| format!("burst-{n}")).collect();
 
-    let (began, before) = (Instant::now(), Cpu::read(&run.cluster)?);
-    for name in &names {
-        run.create_pod(name, json!({}))?;
-    }
-    let mut last_ready = began;
-    for name in &names {
-        last_ready = last_ready.max(run.pods.first(name, ready)?.at);
-    }
+    let before = Cpu::read(&run.cluster)?;
+    let burst = run.start_burst(&names)?;
     let spent = Cpu::read(&run.cluster)?.since(&before);
-    run.record(&label("all ready"), "s", (last_ready - began).as_secs_f64());
-    run.record(&label("start, agent CPU"), "s", spent.agent.as_secs_f64());
-    run.record(&label("start, node CPU"), "s", spent.node.as_secs_f64());
+    run.record(&label("all Ready"), "s", burst.all_ready.as_secs_f64());
+    run.record_samples(&label("each one Ready"), "s", burst.each_ready.iter().map(Duration::as_secs_f64).collect());
+    run.record(&label("agent CPU to start them"), "s", spent.agent.as_secs_f64());
+    run.record(&label("node CPU to start them"), "s", spent.node.as_secs_f64());
 
     sleep(SETTLING);
     let before = Cpu::read(&run.cluster)?;
@@ -43,12 +38,12 @@ pub fn measure(run: &mut Run, pods: usize) -> Result<()> {
         sleep(IDLING / IDLE_SCRAPES);
     }
     let spent = Cpu::read(&run.cluster)?.since(&before);
-    run.record(&label("idle, agent CPU"), "millicores", spent.agent.div_duration_f64(IDLING) * 1000.0);
-    run.record(&label("idle, node CPU"), "millicores", spent.node.div_duration_f64(IDLING) * 1000.0);
+    run.record(&label("agent CPU at rest"), "millicores", spent.agent.div_duration_f64(IDLING) * 1000.0);
+    run.record(&label("node CPU at rest"), "millicores", spent.node.div_duration_f64(IDLING) * 1000.0);
     run.record(&label("agent memory"), "MiB", usage::memory_mib(run.agent_pid()?)?);
-    run.record(&label("node overhead"), "MiB", usage::overhead_mib(&run.cluster)?);
+    run.record(&label("node memory"), "MiB", usage::overhead_mib(&run.cluster)?);
     for path in ["/stats/summary", "/metrics/resource", "/metrics/cadvisor"] {
-        run.record_median(&label(path), SCRAPE_SAMPLES, |_, _| {
+        run.record_times(&label(&format!("`{path}`")), SCRAPE_SAMPLES, |_, _| {
             let began = Instant::now();
             agent.get(path)?.success()?;
             Ok(began.elapsed())
@@ -59,14 +54,9 @@ pub fn measure(run: &mut Run, pods: usize) -> Result<()> {
     let began = Instant::now();
     run.cluster.service(AGENT).start()?;
     run.time_pod("after-restart", json!({}), ready)?;
-    run.record_time(&label("agent restart to next pod ready"), began.elapsed());
+    run.record_time(&label("agent restart to the next Ready pod"), began.elapsed());
 
-    let began = Instant::now();
-    run.delete_all_pods()?;
-    let mut last_gone = began;
-    for name in &names {
-        last_gone = last_gone.max(run.pods.deletion(name)?.at);
-    }
-    run.record(&label("all deleted"), "s", (last_gone - began).as_secs_f64());
+    let all_gone = run.time_deleting(&names)?;
+    run.record(&label("all deleted"), "s", all_gone.as_secs_f64());
     Ok(())
 }

@@ -51,7 +51,7 @@ pub fn measure(run: &mut Run, nodes: usize) -> Result<()> {
     service.stop()?;
 
     let pods = nodes * PODS_PER_NODE;
-    let mut record = |row: &str, unit, value| run.record(&format!("fleet of {nodes}: {row}"), unit, value);
+    let mut record = |row: &str, unit, value| run.record(&format!("Fleet of {nodes}: {row}"), unit, value);
     let (began, server_at_first) = (Instant::now(), process_cpu(api_server)?);
     let fleet = start(nodes)?;
     let cpu = || anyhow::Ok([process_cpu(fleet)?, process_cpu(api_server)? - server_at_first]);

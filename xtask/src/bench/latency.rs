@@ -9,21 +9,21 @@ use serde_json::json;
 use super::run::{NAMESPACE, Run};
 
 pub fn measure(run: &mut Run, samples: usize) -> Result<()> {
-    run.record_median("start", samples, |run, n| run.time_pod(&format!("plain-{n}"), json!({}), ready))?;
-    run.record_median("delete", samples, |run, n| {
+    run.record_times("Start a pod", samples, |run, n| run.time_pod(&format!("plain-{n}"), json!({}), ready))?;
+    run.record_times("Delete a pod", samples, |run, n| {
         let began = Instant::now();
         run.cluster.api().delete(&format!("{NAMESPACE}/pods/plain-{n}"))?;
         Ok(run.pods.deletion(&format!("plain-{n}"))?.at - began)
     })?;
-    run.record_median("job", samples, |run, n| {
+    run.record_times("Run a Job's pod", samples, |run, n| {
         let spec = json!({"restartPolicy": "Never", "containers": [container("main", "true", json!({}))]});
         run.time_pod(&format!("job-{n}"), spec, phase("Succeeded"))
     })?;
-    run.record_median("three-inits", samples, |run, n| {
+    run.record_times("Start after three init containers", samples, |run, n| {
         let inits = ["a", "b", "c"].map(|name| container(name, "true", json!({})));
         run.time_pod(&format!("inits-{n}"), json!({"initContainers": inits}), ready)
     })?;
-    run.record_median("ready-after-listening", samples.min(5), ready_after_listening)
+    run.record_times("Ready after the server listens", samples.min(5), ready_after_listening)
 }
 
 /// The time to Ready under a default probe, less the 1.5 to 7.5 s that the server takes to listen.

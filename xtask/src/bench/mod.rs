@@ -3,21 +3,28 @@
 //! A part is a function that adds rows to a [`Run`]. To measure a new feature, add a row to a part or a part to
 //! [`PARTS`]. In every row, less is better.
 
+mod chart;
 mod config;
 mod csi;
 mod density;
+mod figures;
 mod fleet;
 mod latency;
+mod publish;
 mod pull;
 mod run;
+mod scale;
+mod table;
 mod usage;
 mod virtual_nodes;
 
-use anyhow::{Context, Result};
-use ferrolet_testbed::{Agent, Runtime};
-use serde_json::{Value, json};
+use std::time::Instant;
 
-use self::run::Row;
+use anyhow::{Context, Result, ensure};
+use ferrolet_testbed::{Agent, Runtime};
+use serde_json::Value;
+
+use self::figures::{Column, Row};
 pub use self::run::{NAMESPACE, Run};
 
 #[derive(Clone, Copy)]
@@ -25,46 +32,55 @@ struct Part {
     name: &'static str,
     /// How many samples or pods.
     size: usize,
+    /// The table that its rows go in.
+    section: &'static str,
     measure: fn(&mut Run, usize) -> Result<()>,
 }
 
-/// The parts that the stock kubelet has no share in.
+const ONE_POD: &str = "One pod";
+/// The stock kubelet and the runtimes have no share in this section.
+const NO_RUNTIME: &str = "Virtual nodes and the fleet";
 const VIRTUAL: &str = "virtual";
-const FLEET: &str = "fleet";
 
-const PARTS: [Part; 7] = [
-    Part { name: "latency", size: 9, measure: latency::measure },
-    Part { name: "config", size: 3, measure: config::measure },
-    Part { name: "density", size: 110, measure: density::measure },
-    Part { name: "pull", size: 3, measure: pull::measure },
-    // After the memory figures, which are those of a node that has met no driver.
-    Part { name: "csi", size: 5, measure: csi::measure },
-    Part { name: VIRTUAL, size: 1000, measure: virtual_nodes::measure },
-    Part { name: FLEET, size: 100, measure: fleet::measure },
+const PARTS: &[Part] = &[
+    Part { name: "latency", size: 11, section: ONE_POD, measure: latency::measure },
+    // Early, so that its memory figures are those of a node that has met no driver and no large input.
+    Part { name: "density", size: 110, section: "A full node", measure: density::measure },
+    Part { name: "config", size: 10, section: "Volumes and images", measure: config::measure },
+    Part { name: "pull", size: 3, section: "Volumes and images", measure: pull::measure },
+    Part { name: "csi", size: 5, section: "Volumes and images", measure: csi::measure },
+    Part { name: "scale", size: 1000, section: "From 10 to 1,000 pods", measure: scale::measure },
+    Part { name: VIRTUAL, size: 1000, section: NO_RUNTIME, measure: virtual_nodes::measure },
+    Part { name: "fleet", size: 100, section: NO_RUNTIME, measure: fleet::measure },
 ];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The parts to run, each with an optional size [default: latency=9,config=3,density=110,pull=3,csi=5,virtual=1000,fleet=100]
+    /// The parts to run, each with an optional size [default: all]
     #[arg(long, value_delimiter = ',', value_name = "NAME[=SIZE]", value_parser = parse_part)]
     parts: Vec<Part>,
-    /// Print JSON instead of a table
+    /// The agents to measure [default: all]
+    #[arg(long, value_delimiter = ',', value_name = "AGENT", conflicts_with = "runtime")]
+    only: Vec<Column>,
+    /// Print JSON instead of tables
     #[arg(long)]
     json: bool,
+    /// Also write the tables and the chart into the manual
+    #[arg(long, conflicts_with_all = ["parts", "only", "runtime"])]
+    publish: bool,
 }
 
 fn parse_part(word: &str) -> Result<Part> {
     let (name, size) = word.split_once('=').map_or((word, None), |(name, size)| (name, Some(size)));
-    let names = || PARTS.map(|part| part.name).join(", ");
-    let part =
-        PARTS.into_iter().find(|part| part.name == name).with_context(|| format!("the parts are {}", names()))?;
+    let names = || PARTS.iter().map(|part| part.name).collect::<Vec<_>>().join(", ");
+    let part = *PARTS.iter().find(|part| part.name == name).with_context(|| format!("the parts are {}", names()))?;
     let Some(size) = size else { return Ok(part) };
     Ok(Part { size: size.parse().ok().filter(|size| *size > 0).context("the size must be a positive number")?, ..part })
 }
 
 impl Options {
     fn parts(&self) -> &[Part] {
-        if self.parts.is_empty() { &PARTS } else { &self.parts }
+        if self.parts.is_empty() { PARTS } else { &self.parts }
     }
 
     /// Whether the example provider is measured.
@@ -73,51 +89,60 @@ impl Options {
     }
 }
 
-pub fn run(options: &Options, agent: &Agent, only: Option<Runtime>) -> Result<()> {
-    let compared: Vec<Part> =
-        options.parts().iter().copied().filter(|part| ![VIRTUAL, FLEET].contains(&part.name)).collect();
-    let first = only.unwrap_or_default();
-    let on = |runtime| match only.is_none_or(|only| only == runtime) {
-        true => measure(&agent.on(runtime), if runtime == first { options.parts() } else { &compared }),
-        false => Ok(Vec::new()),
+pub fn run(options: &Options, agent: &Agent, runtime: Option<Runtime>) -> Result<()> {
+    let agents = [
+        (Column::Containerd, agent.on(Runtime::Containerd)),
+        (Column::Builtin, agent.on(Runtime::Builtin)),
+        (Column::Stock, Agent::stock()),
+    ];
+    let is_chosen = |(column, agent): &(Column, Agent)| match runtime {
+        Some(runtime) => *column == Column::Stock || agent.runtime() == runtime,
+        None => options.only.is_empty() || options.only.contains(column),
     };
-    let columns = [on(Runtime::Containerd)?, on(Runtime::Builtin)?, measure(&Agent::stock(), &compared)?];
-    let values =
-        |row: &Row| columns.each_ref().map(|rows| rows.iter().find(|it| it.name == row.name).map(|it| it.value));
-    let rows = &columns[usize::from(first == Runtime::Builtin)];
+    let (mut rows, mut failures) = (Vec::new(), Vec::new());
+    for (turn, (column, agent)) in agents.into_iter().filter(is_chosen).enumerate() {
+        let has_share = |part: &&Part| part.section != NO_RUNTIME || (turn == 0 && column != Column::Stock);
+        let parts: Vec<_> = options.parts().iter().filter(has_share).collect();
+        if let Err(error) = measure(column, &agent, &parts, &mut rows, &mut failures) {
+            failures.push(format!("{}: {error:#}", column.title()));
+        }
+    }
     if options.json {
-        let row = |row: &Row| {
-            let [agent, builtin, stock] = values(row);
-            json!({"name": row.name, "unit": row.unit, "stock": stock, "agent": agent, "builtin": builtin})
-        };
-        println!("{:#}", rows.iter().map(row).collect::<Value>());
-        return Ok(());
+        println!("{:#}", rows.iter().map(Row::json).collect::<Value>());
+    } else {
+        print!("{}", table::markdown(&rows));
     }
-    println!("{:56}{:>10}{:>10}{:>10}{:>13}{:>15}", "", "stock", "agent", "builtin", "stock/agent", "stock/builtin");
-    for row in rows {
-        let (label, [agent, builtin, stock]) = (format!("{} ({})", row.name, row.unit), values(row));
-        let [by_agent, by_builtin] = [agent, builtin].map(|ours| match (stock, ours) {
-            (Some(stock), Some(ours)) if ours > 0.0 => format!("{:.1}x", stock / ours),
-            _ => "-".into(),
-        });
-        let [stock, agent, builtin] =
-            [stock, agent, builtin].map(|value| value.map_or("-".into(), |it| format!("{it:.1}")));
-        println!("{label:56}{stock:>10}{agent:>10}{builtin:>10}{by_agent:>13}{by_builtin:>15}");
-    }
-    Ok(())
+    ensure!(failures.is_empty(), "some rows are missing:\n{}", failures.join("\n"));
+    if options.publish { publish::write(&rows) } else { Ok(()) }
 }
 
-fn measure(agent: &Agent, parts: &[Part]) -> Result<Vec<Row>> {
+/// A run is long, so a part that fails costs only its own rows.
+fn measure(
+    column: Column,
+    agent: &Agent,
+    parts: &[&Part],
+    rows: &mut Vec<Row>,
+    failures: &mut Vec<String>,
+) -> Result<()> {
     if parts.is_empty() {
-        return Ok(Vec::new());
+        return Ok(());
     }
     eprintln!("==> Measuring {}, on the runtime {}", agent.program().display(), agent.runtime().name());
     let mut run = Run::start(agent)?;
+    let mut keep = |run: &mut Run, section| run.take_figures().for_each(|it| figures::add(rows, section, column, it));
+    keep(&mut run, ONE_POD);
     for part in parts {
-        (part.measure)(&mut run, part.size).with_context(|| format!("in the {} part", part.name))?;
-        run.delete_all_pods()?;
+        let began = Instant::now();
+        let outcome = (part.measure)(&mut run, part.size).and_then(|()| run.delete_all_pods());
+        keep(&mut run, part.section);
+        eprintln!("  {} took {:.0?}", part.name, began.elapsed());
+        if let Err(error) = outcome {
+            eprintln!("  and failed: {error:#}");
+            failures.push(format!("{}, in the {} part: {error:#}", column.title(), part.name));
+            run.renew()?;
+        }
     }
-    Ok(run.into_rows())
+    Ok(())
 }
 
 #[cfg(test)]
@@ -127,7 +152,7 @@ mod tests {
     #[test]
     fn parts_take_an_optional_size() {
         let parsed = |word| parse_part(word).ok().map(|part| (part.name, part.size));
-        assert_eq!(parsed("latency"), Some(("latency", 9)));
+        assert_eq!(parsed("latency"), Some(("latency", 11)));
         assert_eq!(parsed("density=20"), Some(("density", 20)));
         for bad in ["", "speed", "latency=", "latency=0", "latency=many"] {
             assert_eq!(parsed(bad), None, "{bad:?}");

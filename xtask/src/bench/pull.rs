@@ -12,7 +12,7 @@ use super::run::{NAMESPACE, Run};
 
 pub fn measure(run: &mut Run, samples: usize) -> Result<()> {
     let image = LargeImage::build(&run.cluster)?;
-    run.record_median("pull", samples, |run, sample| {
+    run.record_times("Pull an image of 100 MiB", samples, |run, sample| {
         let (name, reference) = (format!("pull-{sample}"), format!("{REGISTRY}/large:{sample}"));
         image.push(&run.cluster, &reference)?;
         // What the last sample wrote must not slow this one.

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ferrolet_testbed::{AGENT, CONTROL_PLANE, Cluster};
 
 /// CPU time used so far.
@@ -30,12 +30,16 @@ impl Cpu {
     }
 }
 
-/// User and system time, which `/proc` gives in hundredths of a second, threads that have ended included.
+/// User and system time, threads that have ended included. `/proc` would round it to hundredths of a second.
+#[expect(unsafe_code, reason = "rustix has no way to name another process's clock")]
 pub fn process_cpu(pid: u32) -> Result<Duration> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
-    let after_name = stat.rsplit_once(')').context("malformed process statistics")?.1;
-    let ticks = after_name.split_whitespace().skip(11).take(2).map(str::parse::<u64>).sum::<Result<u64, _>>()?;
-    Ok(Duration::from_millis(ticks * 10))
+    let (pid, mut clock, mut time) = (pid.try_into()?, 0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: each call only writes to the local that it is given.
+    let is_read = unsafe {
+        libc::clock_getcpuclockid(pid, &raw mut clock) == 0 && libc::clock_gettime(clock, &raw mut time) == 0
+    };
+    ensure!(is_read, "process {pid} has ended");
+    Ok(Duration::new(time.tv_sec.try_into()?, time.tv_nsec.try_into()?))
 }
 
 /// A process's proportional set size: its resident memory, with shared pages split among their users.

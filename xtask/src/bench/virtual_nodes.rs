@@ -31,11 +31,11 @@ pub fn measure(run: &mut Run, pods: usize) -> Result<()> {
     sleep(SETTLING);
     let idle_share = (process_cpu(api_server)? - before).div_duration_f64(SETTLING);
     // Resident, not proportional: the real node's agent is the same program, and would be charged half of it.
-    run.record("virtual, idle: process provider memory", "MiB", resident_mib(processes)?);
-    run.record("virtual, idle: example provider memory", "MiB", resident_mib(jobs)?);
+    run.record("Idle virtual node: process provider memory", "MiB", resident_mib(processes)?);
+    run.record("Idle virtual node: example provider memory", "MiB", resident_mib(jobs)?);
     stop(run, "processes")?;
 
-    let label = |row: &str| format!("virtual, {pods} pods: {row}");
+    let label = |row: &str| format!("Virtual node with {pods} pods: {row}");
     let (began, agent_before, server_before) = (Instant::now(), process_cpu(jobs)?, process_cpu(api_server)?);
     for n in 0..pods {
         run.create_pod(&format!("job-on-provider-{n}"), json!({"nodeName": "jobs"}))?;

@@ -18,10 +18,11 @@ use serde_json::json;
 
 use self::tracer::Tracer;
 use crate::bench::{NAMESPACE, Run};
+use crate::cargo;
 
 /// Cargo's options for a release build that keeps its symbols.
 pub const BUILD: &[&str] = &["--package=ferrolet", "--release", "--config=profile.release.strip=false"];
-const LIST: &str = "../crates/ferrolet/hot.ld";
+const LIST: &str = "crates/ferrolet/hot.ld";
 /// So much of a name tells functions apart about as well as all of it.
 const LONGEST_STEM: usize = 80;
 /// About how much code the kernel maps for one function that runs among others that do not.
@@ -53,7 +54,7 @@ pub fn run(agent: &Agent) -> Result<()> {
     let heading = "/* The functions that a working node runs. `cargo xtask layout` writes this file. */";
     let script = format!("{heading}\nSECTIONS {{\n  .text.hot : {{\n{text}  }}\n}} INSERT BEFORE .text;\n");
     eprintln!("==> Listed {} names", listed.len());
-    Ok(fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join(LIST), script)?)
+    Ok(fs::write(cargo::workspace().join(LIST), script)?)
 }
 
 /// A stem also matches the other instances of a generic function, so it is listed only if it saves more than they cost.
@@ -96,7 +97,7 @@ fn stem(name: &str) -> &str {
 
 fn trace(agent: &Agent, functions: &Functions) -> Result<BTreeSet<u64>> {
     eprintln!("==> Tracing the agent on the runtime {}", agent.runtime().name());
-    let run = Run::without_agent(agent.runtime())?;
+    let run = Run::prepare(agent)?;
     let cluster = &run.cluster;
     // The agent then waits a second before it ends its start-up.
     cluster.service(API_SERVER).freeze()?;
