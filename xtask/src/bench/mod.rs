@@ -10,11 +10,14 @@ mod density;
 mod figures;
 mod fleet;
 mod latency;
+mod logs;
 mod publish;
 mod pull;
 mod run;
 mod scale;
+mod streams;
 mod table;
+mod transfer;
 mod usage;
 mod virtual_nodes;
 
@@ -49,6 +52,8 @@ const PARTS: &[Part] = &[
     Part { name: "config", size: 10, section: "Volumes and images", measure: config::measure },
     Part { name: "pull", size: 3, section: "Volumes and images", measure: pull::measure },
     Part { name: "csi", size: 5, section: "Volumes and images", measure: csi::measure },
+    Part { name: "logs", size: 1024, section: "Logs and streams", measure: logs::measure },
+    Part { name: "streams", size: 512, section: "Logs and streams", measure: streams::measure },
     Part { name: "scale", size: 1000, section: "From 10 to 1,000 pods", measure: scale::measure },
     Part { name: VIRTUAL, size: 1000, section: NO_RUNTIME, measure: virtual_nodes::measure },
     Part { name: "fleet", size: 100, section: NO_RUNTIME, measure: fleet::measure },
