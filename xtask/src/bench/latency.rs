@@ -6,6 +6,7 @@ use anyhow::Result;
 use ferrolet_testbed::object::{SLEEP, container, phase, ready};
 use serde_json::json;
 
+use super::floor;
 use super::run::{NAMESPACE, Run};
 
 pub fn measure(run: &mut Run, samples: usize) -> Result<()> {
@@ -19,6 +20,7 @@ pub fn measure(run: &mut Run, samples: usize) -> Result<()> {
         let spec = json!({"restartPolicy": "Never", "containers": [container("main", "true", json!({}))]});
         run.time_pod(&format!("job-{n}"), spec, phase("Succeeded"))
     })?;
+    floor::measure(run, samples)?;
     run.record_times("Start after three init containers", samples, |run, n| {
         let inits = ["a", "b", "c"].map(|name| container(name, "true", json!({})));
         run.time_pod(&format!("inits-{n}"), json!({"initContainers": inits}), ready)

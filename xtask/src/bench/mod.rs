@@ -9,12 +9,17 @@ mod csi;
 mod density;
 mod figures;
 mod fleet;
+mod floor;
+mod jobs;
 mod latency;
 mod logs;
+mod probes;
 mod publish;
 mod pull;
+mod rollout;
 mod run;
 mod scale;
+mod statics;
 mod streams;
 mod table;
 mod transfer;
@@ -43,6 +48,7 @@ struct Part {
 const ONE_POD: &str = "One pod";
 /// The stock kubelet and the runtimes have no share in this section.
 const NO_RUNTIME: &str = "Virtual nodes and the fleet";
+const CHURN: &str = "Probes, Jobs and updates";
 const VIRTUAL: &str = "virtual";
 
 const PARTS: &[Part] = &[
@@ -54,6 +60,10 @@ const PARTS: &[Part] = &[
     Part { name: "csi", size: 5, section: "Volumes and images", measure: csi::measure },
     Part { name: "logs", size: 1024, section: "Logs and streams", measure: logs::measure },
     Part { name: "streams", size: 512, section: "Logs and streams", measure: streams::measure },
+    Part { name: "probes", size: 50, section: CHURN, measure: probes::measure },
+    Part { name: "static", size: 5, section: CHURN, measure: statics::measure },
+    Part { name: "rollout", size: 10, section: CHURN, measure: rollout::measure },
+    Part { name: "jobs", size: 100, section: CHURN, measure: jobs::measure },
     Part { name: "scale", size: 1000, section: "From 10 to 1,000 pods", measure: scale::measure },
     Part { name: VIRTUAL, size: 1000, section: NO_RUNTIME, measure: virtual_nodes::measure },
     Part { name: "fleet", size: 100, section: NO_RUNTIME, measure: fleet::measure },

@@ -14,7 +14,7 @@ use super::usage;
 
 pub const NAMESPACE: &str = "/api/v1/namespaces/default";
 /// A thousand pods on two cores take this order of time.
-const PATIENCE: Duration = Duration::from_secs(900);
+pub const PATIENCE: Duration = Duration::from_secs(900);
 
 pub struct Run {
     pub pods: Watch,
