@@ -4,9 +4,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use ferrolet_testbed::object::ready;
-use ferrolet_testbed::{AGENT, AGENT_PORT};
-use serde_json::json;
+use ferrolet_testbed::AGENT_PORT;
 
 use super::run::Run;
 use super::usage::{self, Cpu};
@@ -50,11 +48,7 @@ pub fn measure(run: &mut Run, pods: usize) -> Result<()> {
         })?;
     }
 
-    run.cluster.service(AGENT).kill()?;
-    let began = Instant::now();
-    run.cluster.service(AGENT).start()?;
-    run.time_pod("after-restart", json!({}), ready)?;
-    run.record_time(&label("agent restart to the next Ready pod"), began.elapsed());
+    run.record_time(&label("agent restart to the next Ready pod"), run.restart_agent()?);
 
     let all_gone = run.time_deleting(&names)?;
     run.record(&label("all deleted"), "s", all_gone.as_secs_f64());

@@ -1,21 +1,17 @@
 //! How long one pod's steps take on an idle node, as a client of the API server sees them.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use ferrolet_testbed::object::{SLEEP, container, phase, ready};
 use serde_json::json;
 
 use super::floor;
-use super::run::{NAMESPACE, Run};
+use super::run::Run;
 
 pub fn measure(run: &mut Run, samples: usize) -> Result<()> {
     run.record_times("Start a pod", samples, |run, n| run.time_pod(&format!("plain-{n}"), json!({}), ready))?;
-    run.record_times("Delete a pod", samples, |run, n| {
-        let began = Instant::now();
-        run.cluster.api().delete(&format!("{NAMESPACE}/pods/plain-{n}"))?;
-        Ok(run.pods.deletion(&format!("plain-{n}"))?.at - began)
-    })?;
+    run.record_times("Delete a pod", samples, |run, n| run.time_deletion(&format!("plain-{n}")))?;
     run.record_times("Run a Job's pod", samples, |run, n| {
         let spec = json!({"restartPolicy": "Never", "containers": [container("main", "true", json!({}))]});
         run.time_pod(&format!("job-{n}"), spec, phase("Succeeded"))

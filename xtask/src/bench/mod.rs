@@ -8,6 +8,7 @@ mod config;
 mod csi;
 mod density;
 mod figures;
+mod files;
 mod fleet;
 mod floor;
 mod jobs;
@@ -19,6 +20,8 @@ mod pull;
 mod rollout;
 mod run;
 mod scale;
+mod services;
+mod shapes;
 mod statics;
 mod streams;
 mod table;
@@ -64,6 +67,10 @@ const PARTS: &[Part] = &[
     Part { name: "static", size: 5, section: CHURN, measure: statics::measure },
     Part { name: "rollout", size: 10, section: CHURN, measure: rollout::measure },
     Part { name: "jobs", size: 100, section: CHURN, measure: jobs::measure },
+    Part { name: "shapes", size: 3, section: "Large pods", measure: shapes::measure },
+    Part { name: "files", size: 100_000, section: "Large pods", measure: files::measure },
+    // It leaves its Services behind, and the next part begins with a new cluster.
+    Part { name: "services", size: 5000, section: "Large pods", measure: services::measure },
     Part { name: "scale", size: 1000, section: "From 10 to 1,000 pods", measure: scale::measure },
     Part { name: VIRTUAL, size: 1000, section: NO_RUNTIME, measure: virtual_nodes::measure },
     Part { name: "fleet", size: 100, section: NO_RUNTIME, measure: fleet::measure },

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ferrolet_testbed::object::{pod, ready};
-use ferrolet_testbed::{AGENT, Agent, Cluster, NODE, Runtime, Watch, until_within};
+use ferrolet_testbed::{AGENT, AGENT_PORT, Agent, Cluster, NODE, Runtime, Watch, until_within};
 use serde_json::{Value, json};
 
 use super::figures::{Figure, Samples, rounded};
@@ -19,7 +19,7 @@ pub const PATIENCE: Duration = Duration::from_secs(900);
 pub struct Run {
     pub pods: Watch,
     pub cluster: Cluster,
-    agent: Agent,
+    pub agent: Agent,
     figures: Vec<Figure>,
 }
 
@@ -32,6 +32,11 @@ pub struct Burst {
 
 pub fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1000.0
+}
+
+/// Pauses spread evenly over a second keep the samples out of step with the stock kubelet's polling loops.
+pub fn stagger(sample: u32) {
+    sleep(Duration::from_secs_f64((f64::from(sample + 1) * 0.618).fract()));
 }
 
 impl Run {
@@ -87,6 +92,30 @@ impl Run {
         usage::process_cpu(self.agent_pid()?)
     }
 
+    /// How long the runtime has taken so far to make sandboxes and to create and start containers, by the agent's count.
+    pub fn runtime_time(&self) -> Result<Duration> {
+        let page = self.cluster.https(AGENT_PORT)?.get("/metrics")?.success()?;
+        let seconds = |call: &str| {
+            let series = format!("kubelet_runtime_operations_duration_seconds_sum{{operation_type=\"{call}\"}} ");
+            page.lines().find_map(|line| line.strip_prefix(&series)).map_or(Ok(0.0), str::parse)
+        };
+        Ok(Duration::from_secs_f64(
+            seconds("run_podsandbox")? + seconds("create_container")? + seconds("start_container")?,
+        ))
+    }
+
+    /// Kills the agent, and gives the time from its new start until a new pod is Ready. That pod is then deleted.
+    pub fn restart_agent(&self) -> Result<Duration> {
+        self.cluster.service(AGENT).kill()?;
+        let began = Instant::now();
+        self.cluster.service(AGENT).start()?;
+        let name = format!("after-restart-{}", self.agent_pid()?);
+        self.time_pod(&name, json!({}), ready)?;
+        let time = began.elapsed();
+        self.time_deletion(&name)?;
+        Ok(time)
+    }
+
     pub fn record(&mut self, name: &str, unit: &'static str, value: f64) {
         self.record_samples(name, unit, vec![value]);
     }
@@ -122,8 +151,7 @@ impl Run {
     ) -> Result<()> {
         let mut times = Vec::new();
         for sample in 0..u32::try_from(samples)? {
-            // Pauses spread evenly over a second keep the samples out of step with the stock kubelet's polling loops.
-            sleep(Duration::from_secs_f64((f64::from(sample + 1) * 0.618).fract()));
+            stagger(sample);
             times.push(milliseconds(once(self, sample).with_context(|| name.to_owned())?));
         }
         self.record_samples(name, "ms", times);
@@ -140,6 +168,13 @@ impl Run {
         let created = self.create_pod(name, spec)?;
         let is_it = |pod: &Value| pod["metadata"]["uid"] == created["metadata"]["uid"];
         Ok(self.pods.first(name, |pod| is_it(pod) && test(pod))?.at - began)
+    }
+
+    /// The time from asking for a pod's deletion until a watcher sees it gone. No earlier pod may have had its name.
+    pub fn time_deletion(&self, name: &str) -> Result<Duration> {
+        let began = Instant::now();
+        self.cluster.api().delete(&format!("{NAMESPACE}/pods/{name}"))?;
+        Ok(self.pods.deletion(name)?.at - began)
     }
 
     /// Creates plain pods as fast as the API server takes them.
