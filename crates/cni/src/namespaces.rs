@@ -135,13 +135,13 @@ impl Namespaces {
             sys::raise_loopback().during("bring up the loopback interface in", path)?;
             NETWORK_DEFAULTS.iter().try_for_each(|(name, value)| set_sysctl(Path::new("/proc"), name, value, None))?;
         }
-        let root = sandbox.id_ranges().and_then(|ranges| ranges.uids.iter().find(|run| run.container_id == 0));
+        let root = sandbox.root_ids().map(|(user, _)| Uid::from_raw(user));
         for (name, value) in sandbox.linux.iter().flat_map(|linux| &linux.sysctls) {
             if !self.confines(name) {
                 return Err(FileError::Invalid(format!("sysctl {name:?} is not in a namespace of the pod's own")));
             }
             let proc = fresh_proc().during("mount", Path::new("/proc"))?;
-            set_sysctl(&descriptor_path(&proc), name, value, root.map(|run| Uid::from_raw(run.host_id)))?;
+            set_sysctl(&descriptor_path(&proc), name, value, root)?;
         }
         Ok(())
     }

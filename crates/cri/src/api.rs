@@ -1,5 +1,6 @@
 //! The protocol's messages and calls. No message implements `Debug`, since many hold secrets.
 
+pub use ferrolet_grpc::Call;
 use futures_util::future::BoxFuture;
 
 pub use self::messages::*;
@@ -20,35 +21,37 @@ impl PodSandboxConfig {
     pub fn id_ranges(&self) -> Option<&UserNamespace> {
         self.namespace_options()?.userns_options.as_ref().filter(|user| user.mode() == NamespaceMode::Pod)
     }
+
+    /// The node's user and group for the root of the pod's user namespace, if it has one.
+    pub fn root_ids(&self) -> Option<(u32, u32)> {
+        let ranges = self.id_ranges()?;
+        let [uid, gid] = [&ranges.uids, &ranges.gids].map(|runs| runs.iter().find(|run| run.container_id == 0));
+        Some((uid?.host_id, gid?.host_id))
+    }
 }
 
-/// A request, which knows its method and the type of its answer.
-pub trait Call: prost::Message + Sized {
-    /// The method's path.
-    const PATH: &'static str;
-    /// What the runtime answers.
-    type Answer: prost::Message + Default + 'static;
-
+/// A call of this protocol, which a runtime in the agent's own process takes as a value.
+pub trait EngineCall: Call<Answer: 'static> + Sized {
     /// Hands the request to an engine, if engines take this call.
     fn ask(self, _engine: &dyn Engine) -> BoxFuture<'_, ferrolet_backend::Result<Self::Answer>> {
         Box::pin(async { Err(ferrolet_backend::Error::Unsupported) })
     }
 }
 
+/// [`ferrolet_grpc::calls!`], with the [`Engine`]'s method after each call that has one.
 macro_rules! calls {
-    ($($service:ident { $($method:ident($request:ident) -> $answer:ident $(, $direct:ident)?;)* })*) => {$($(
-        impl Call for $request {
-            const PATH: &'static str = concat!("/runtime.v1.", stringify!($service), "/", stringify!($method));
-            type Answer = $answer;
+    ($($service:literal { $($method:ident($request:ty) -> $answer:ty $(, $direct:ident)?;)* })*) => {
+        ferrolet_grpc::calls! { $($service { $($method($request) -> $answer;)* })* }
+        $($(impl EngineCall for $request {
             $(fn ask(self, engine: &dyn Engine) -> BoxFuture<'_, ferrolet_backend::Result<$answer>> {
                 engine.$direct(self)
             })?
-        }
-    )*)*};
+        })*)*
+    };
 }
 
 calls! {
-    RuntimeService {
+    "runtime.v1.RuntimeService" {
         Version(VersionRequest) -> VersionResponse, version;
         Status(StatusRequest) -> StatusResponse, status;
         RuntimeConfig(RuntimeConfigRequest) -> RuntimeConfigResponse;
@@ -73,7 +76,7 @@ calls! {
         Attach(AttachRequest) -> StreamResponse;
         PortForward(PortForwardRequest) -> StreamResponse;
     }
-    ImageService {
+    "runtime.v1.ImageService" {
         ListImages(ListImagesRequest) -> ListImagesResponse, list_images;
         ImageStatus(ImageStatusRequest) -> ImageStatusResponse, image_status;
         PullImage(PullImageRequest) -> PullImageResponse, pull_image;

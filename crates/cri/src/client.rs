@@ -18,7 +18,7 @@ use tonic::{
 
 use crate::{
     CriSettings, Engine, SetupError,
-    api::{Call, RunPodSandboxRequest, StartContainerRequest},
+    api::{Call, EngineCall, RunPodSandboxRequest, StartContainerRequest},
     metrics::Operations,
     pace::Pace,
     tether::Tethers,
@@ -141,12 +141,12 @@ impl Client {
     }
 
     /// Makes a call with the usual deadline.
-    pub fn call<C: Call>(&self, request: C) -> impl Future<Output = Result<C::Answer, CallError>> + use<'_, C> {
+    pub fn call<C: EngineCall>(&self, request: C) -> impl Future<Output = Result<C::Answer, CallError>> + use<'_, C> {
         self.call_within(request, self.timeout)
     }
 
     /// Makes a call that may take as long as `limit`. `Duration::MAX` is no limit.
-    pub fn call_within<C: Call>(
+    pub fn call_within<C: EngineCall>(
         &self,
         request: C,
         limit: Duration,

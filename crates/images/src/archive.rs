@@ -11,7 +11,7 @@ use std::{
 
 use bytes::Bytes;
 use ferrolet_formats::ImageRef;
-use ferrolet_storage::During;
+use ferrolet_storage::{During, clean_relative};
 use serde::Deserialize;
 
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
     error::{Fault, refuse},
     layer::{
         CHUNK, decompressed,
-        tar::{Kind, Reader, clean},
+        tar::{Kind, Reader},
     },
     manifest::{Descriptor, Document, MAX_DOCUMENT, Manifest, choose, parse},
     platform::Machine,
@@ -66,7 +66,7 @@ impl Archive {
                     files.insert(entry.path, part);
                 }
                 Kind::Symlink(target) => {
-                    drop(links.insert(entry.path.clone(), clean(&entry.path.join("..").join(target))))
+                    drop(links.insert(entry.path.clone(), clean_relative(&entry.path.join("..").join(target))))
                 }
                 Kind::HardLink(target) => drop(links.insert(entry.path, target)),
                 Kind::Directory | Kind::Special { .. } => {}
@@ -126,7 +126,7 @@ impl Archive {
     }
 
     fn member(&self, name: &str) -> Result<Descriptor, Fault> {
-        let path = clean(Path::new(name));
+        let path = clean_relative(Path::new(name));
         match self.files.get(self.links.get(&path).unwrap_or(&path)) {
             Some(part) => Ok(part.clone()),
             None => refuse!("the archive lacks {name:?}"),

@@ -142,12 +142,6 @@ impl Store {
         Ok(blocking(move || disk.release(&holder)).await?)
     }
 
-    /// Who holds an image.
-    pub async fn holders(&self) -> Result<Vec<String>> {
-        let disk = self.disk.clone();
-        Ok(blocking(move || disk.holders()).await?)
-    }
-
     /// What all layers take on disk. No tree is walked.
     pub async fn usage(&self) -> Result<Usage> {
         let disk = self.disk.clone();

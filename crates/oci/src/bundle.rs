@@ -5,7 +5,7 @@ use std::path::Path;
 use ferrolet_cri::api::{
     ContainerConfig, LinuxContainerSecurityContext, LinuxContainerUser, NamespaceMode, PodSandboxConfig, SelinuxOption,
 };
-use ferrolet_storage::{During, FileError, Result};
+use ferrolet_storage::{During, FileError, Result, clean_absolute};
 
 use crate::{
     Host, PodFiles,
@@ -113,7 +113,7 @@ impl Host {
                 user,
                 args: process::arguments(container, inputs.image)?,
                 env,
-                cwd: rootfs::clean(directory),
+                cwd: clean_absolute(directory),
                 capabilities: capabilities.sets(),
                 rlimits: [Rlimit { r#type: "RLIMIT_NOFILE", hard: self.open_files, soft: self.open_files }],
                 no_new_privileges: security.no_new_privs,

@@ -9,13 +9,12 @@ use std::{
 
 use ferrolet_cri::api::ContainerConfig;
 use ferrolet_formats::document::{Document, decode};
-use ferrolet_storage::{FileError, Result, list_dir};
+use ferrolet_storage::{FileError, Result, clean_absolute, list_dir};
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
     devices::{self, Devices},
-    rootfs::clean,
     spec::{Device, Hook, Mount, User},
 };
 
@@ -124,7 +123,7 @@ impl Edits {
     /// A device file belongs to the container's user, unless the vendor says otherwise.
     pub fn add_devices(&self, devices: &mut Devices, user: &User) -> Result<()> {
         for node in &self.device_nodes {
-            let (path, major, minor) = (clean(&node.path), node.major, node.minor);
+            let (path, major, minor) = (clean_absolute(&node.path), node.major, node.minor);
             let stated = |r#type| Device { path: path.clone(), r#type, major, minor, file_mode: 0o666, uid: 0, gid: 0 };
             let source = if node.host_path.is_empty() { &node.path } else { &node.host_path };
             let mut device = match node.r#type.as_str() {
@@ -147,7 +146,7 @@ impl Edits {
 
     pub fn mounts(&self) -> Vec<Mount> {
         let convert = |bind: &Bind| Mount {
-            destination: clean(&bind.container_path),
+            destination: clean_absolute(&bind.container_path),
             r#type: if bind.r#type.is_empty() { "none".into() } else { bind.r#type.clone() },
             source: bind.host_path.clone().into(),
             options: bind.options.clone(),

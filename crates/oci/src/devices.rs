@@ -7,13 +7,10 @@ use std::{
 };
 
 use ferrolet_cri::api;
-use ferrolet_storage::{During, FileError, Result, if_present};
+use ferrolet_storage::{During, FileError, Result, clean_absolute, if_present};
 use rustix::fs::{major, minor};
 
-use crate::{
-    rootfs::clean,
-    spec::{Device, DeviceRule},
-};
+use crate::spec::{Device, DeviceRule};
 
 /// What the runtime sets up itself, and what belongs to other containers.
 const NOT_COPIED: [&str; 9] = ["pts", "ptmx", "shm", "fd", "mqueue", "console", ".lxc", ".lxd-mounts", ".udev"];
@@ -33,7 +30,7 @@ impl Devices {
 
     /// Adds one device, or all that are in a directory.
     pub fn grant(&mut self, asked: &api::Device) -> Result<()> {
-        let (source, target) = (Path::new(&asked.host_path), clean(&asked.container_path));
+        let (source, target) = (Path::new(&asked.host_path), clean_absolute(&asked.container_path));
         let found = if source.is_dir() { under(source, &target)? } else { vec![at(source, target)?] };
         found.into_iter().for_each(|device| self.add(device, &asked.permissions));
         Ok(())

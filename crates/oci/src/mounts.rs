@@ -7,12 +7,11 @@ use std::{
 };
 
 use ferrolet_cri::api::{self, LinuxContainerSecurityContext, MountPropagation};
-use ferrolet_storage::{During, FileError, Result, descriptor_path, if_present};
+use ferrolet_storage::{During, FileError, Result, clean_absolute, descriptor_path, if_present};
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use crate::{
-    Inputs, pod_files,
-    rootfs::{self, clean},
+    Inputs, pod_files, rootfs,
     spec::{Mount, id_mappings},
 };
 
@@ -22,7 +21,7 @@ pub fn all(inputs: &Inputs<'_>, security: &LinuxContainerSecurityContext, extra:
     given.retain(|mount| !is_taken(&extra, &mount.destination));
     given.extend(extra);
     for (index, path) in inputs.image.volumes.iter().enumerate() {
-        let path = clean(path);
+        let path = clean_absolute(path);
         if !is_taken(&given, &path) && path != Path::new("/") {
             given.extend(image_volume(inputs, &inputs.scratch.join(format!("volume-{index}")), path)?);
         }
@@ -96,7 +95,7 @@ fn volume(asked: &api::Mount) -> Result<Mount> {
     Ok(Mount {
         uid_mappings: id_mappings(&asked.uid_mappings),
         gid_mappings: id_mappings(&asked.gid_mappings),
-        ..mount(clean(&asked.container_path), "bind", source, &format!("rbind,{propagation},{access}"))
+        ..mount(clean_absolute(&asked.container_path), "bind", source, &format!("rbind,{propagation},{access}"))
     })
 }
 
@@ -119,7 +118,7 @@ fn require_peers(source: &Path, tags: &[&str]) -> Result<()> {
 /// An image's volume is writable under a read-only root. An empty one is a directory of the node's, since a nested
 /// runtime cannot stack its overlays on ours. One with content is mounted onto itself, which saves the copy.
 fn image_volume(inputs: &Inputs<'_>, directory: &Path, path: PathBuf) -> Result<Option<Mount>> {
-    let (mut owner, mut mode) = (pod_files::root_of(inputs.sandbox), 0o755);
+    let (mut owner, mut mode) = (inputs.sandbox.root_ids().unwrap_or_default(), 0o755);
     if let Some(found) = rootfs::find(inputs.rootfs, &path)? {
         let inside = descriptor_path(&found);
         let metadata = fs::metadata(&inside).during("read the image's", &path)?;

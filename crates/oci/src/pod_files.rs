@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use ferrolet_cri::api::{DnsConfig, IdMapping, NamespaceMode, PodSandboxConfig};
+use ferrolet_cri::api::{DnsConfig, NamespaceMode, PodSandboxConfig};
 use ferrolet_storage::{During, Result, if_present};
 use rustix::{
     io::Errno,
@@ -31,7 +31,7 @@ impl PodFiles {
 
     /// Makes them. After an error, call [`Self::remove`].
     pub fn create(&self, sandbox: &PodSandboxConfig) -> Result<()> {
-        let (uid, gid) = root_of(sandbox);
+        let (uid, gid) = sandbox.root_ids().unwrap_or_default();
         let resolver = sandbox.dns_config.as_ref().map(resolver).unwrap_or_default();
         for (path, content) in [(&self.host_name, host_name(sandbox) + "\n"), (&self.resolver, resolver)] {
             fs::write(path, content)
@@ -80,10 +80,4 @@ pub fn host_name(sandbox: &PodSandboxConfig) -> String {
 
 pub fn has_node_ipc(sandbox: &PodSandboxConfig) -> bool {
     sandbox.namespace_options().is_some_and(|options| options.ipc() == NamespaceMode::Node)
-}
-
-/// The user and group that the pod's root is to the node.
-pub fn root_of(sandbox: &PodSandboxConfig) -> (u32, u32) {
-    let root = |runs: &[IdMapping]| runs.iter().find(|run| run.container_id == 0).map_or(0, |run| run.host_id);
-    sandbox.id_ranges().map_or((0, 0), |ranges| (root(&ranges.uids), root(&ranges.gids)))
 }

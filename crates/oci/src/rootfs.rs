@@ -1,11 +1,6 @@
 //! Looking into a container's root file system before it starts.
 
-use std::{
-    fs::File,
-    io::Read,
-    os::fd::OwnedFd,
-    path::{Path, PathBuf},
-};
+use std::{fs::File, io::Read, os::fd::OwnedFd, path::Path};
 
 use ferrolet_storage::{During, FileError, Result, descriptor_path};
 use rustix::{
@@ -46,17 +41,4 @@ pub fn read(rootfs: &Path, path: &str) -> Result<String> {
         file.and_then(|mut file| file.read_to_end(&mut content)).during("read the image's", path)?;
     }
     Ok(String::from_utf8_lossy(&content).into_owned())
-}
-
-/// The absolute form of a path in a container, without `.` and `..`.
-pub fn clean(path: &str) -> PathBuf {
-    let mut cleaned = PathBuf::from("/");
-    for part in path.split('/') {
-        match part {
-            "" | "." => {}
-            ".." => drop(cleaned.pop()),
-            name => cleaned.push(name),
-        }
-    }
-    cleaned
 }

@@ -1,11 +1,13 @@
 //! What a pod's volume mounts mean for any kind of storage.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::PathBuf;
 
 use ferrolet_backend::{
     Error, OrEmpty, PodExt,
     api::{Container, Pod, Volume, VolumeMount},
 };
+
+use crate::clean_absolute;
 
 /// The error with which a container waits when one of its mounts cannot be prepared.
 pub fn mount_error(container: &str, mount: &VolumeMount, cause: &dyn std::fmt::Display) -> Error {
@@ -46,7 +48,8 @@ pub fn nested_mount_points(pod: &Pod, volume: &str) -> Vec<String> {
     let mut nested = Vec::new();
     for mounts in pod.declared_containers().map(|container| &container.volume_mounts).chain(ephemeral) {
         // In path order, whatever lies inside a mount follows it directly.
-        let mut places: Vec<_> = mounts.or_empty().iter().map(|mount| (place(mount), mount.name == volume)).collect();
+        let mut places: Vec<_> =
+            mounts.or_empty().iter().map(|mount| (clean_absolute(&mount.mount_path), mount.name == volume)).collect();
         places.sort_unstable();
         let mut enclosing: Vec<&(PathBuf, bool)> = Vec::new();
         for entry @ (path, _) in &places {
@@ -59,17 +62,4 @@ pub fn nested_mount_points(pod: &Pod, volume: &str) -> Vec<String> {
     nested.sort_unstable();
     nested.dedup();
     nested
-}
-
-/// Where a mount lands in its container, with `..` resolved as the runtime does.
-fn place(mount: &VolumeMount) -> PathBuf {
-    let mut place = PathBuf::from("/");
-    for component in Path::new(&mount.mount_path).components() {
-        if component == Component::ParentDir {
-            place.pop();
-        } else {
-            place.push(component);
-        }
-    }
-    place
 }

@@ -59,7 +59,7 @@ impl Core {
         let (config, pod) = (request.config.unwrap_or_default(), request.sandbox_config.unwrap_or_default());
         let pid_namespace = self.pid_namespace(sandbox, &config)?;
         let image_id = config.image.as_ref().map_or("", |image| &image.image);
-        let (own, guest) = (container.clone(), sandbox.root_ids().map(|(_, group)| group));
+        let (own, guest) = (container.clone(), sandbox.guest_group());
         let (made, image) = tokio::join!(blocking(move || own.home.make(guest)), self.images.find(image_id));
         let image =
             made.map(|()| image)??.ok_or_else(|| Error::failed(format!("image {image_id} has been removed")))?;
@@ -87,7 +87,7 @@ impl Core {
         let (home, pinned, defaults) = (&container.home, sandbox.namespaces(), &held.config);
         let stop_signal = signal::parse(&defaults.stop_signal)
             .ok_or_else(|| Error::failed(format!("the image's stop signal {:?} is unknown", defaults.stop_signal)))?;
-        let rootfs = rootfs::mount(home, &held.lower, pinned.user.as_deref().zip(sandbox.root_ids()))?;
+        let rootfs = rootfs::mount(home, &held.lower, pinned.user.as_deref().zip(sandbox.record.config.root_ids()))?;
         let inputs = Inputs {
             id: &home.id,
             sandbox: &pod,

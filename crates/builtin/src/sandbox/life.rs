@@ -62,7 +62,7 @@ impl Core {
     async fn build(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<()> {
         let own = sandbox.clone();
         blocking(move || {
-            own.home.make(own.root_ids().map(|(_, group)| group))?;
+            own.home.make(own.guest_group())?;
             own.home.store(&own.record.encode_to_vec())?;
             own.namespaces().create(&own.record.config).map_err(Error::failed)
         })

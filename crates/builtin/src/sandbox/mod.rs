@@ -115,11 +115,9 @@ impl Sandbox {
         self.record.config.namespace_options().is_some_and(|options| options.pid() == NamespaceMode::Pod)
     }
 
-    /// The node's user and group for the root of the pod's user namespace, if it has one.
-    pub fn root_ids(&self) -> Option<(u32, u32)> {
-        let users = self.record.config.id_ranges()?;
-        let [uid, gid] = [&users.uids, &users.gids].map(|runs| runs.iter().find(|run| run.container_id == 0));
-        Some((uid?.host_id, gid?.host_id))
+    /// The group that must be able to enter the directories of the sandbox and its containers, beside the node's root.
+    pub fn guest_group(&self) -> Option<u32> {
+        self.record.config.root_ids().map(|(_, group)| group)
     }
 
     fn state(&self) -> i32 {

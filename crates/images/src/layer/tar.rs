@@ -7,9 +7,10 @@ use std::{
     ffi::{OsStr, OsString},
     io::{self, BufRead, Read, Write},
     os::unix::ffi::OsStrExt,
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
+use ferrolet_storage::clean_relative;
 use rustix::fs::{FileType, Timespec};
 
 use super::{attributes::Attributes, sparse::Sparse};
@@ -186,7 +187,7 @@ impl Extensions {
             b"ustar\0" => [text(&header[345..500]), b"/", text(&header[..100])].concat(),
             _ => text(&header[..100]).into(),
         });
-        let path = clean(Path::new(OsStr::from_bytes(&name)));
+        let path = clean_relative(Path::new(OsStr::from_bytes(&name)));
         let link = Path::new(OsStr::from_bytes(self.link.as_deref().unwrap_or(text(&header[157..257]))));
         let field = |extended: Option<i64>, field| extended.map_or_else(|| number(field), Ok);
         let special = |kind| {
@@ -196,7 +197,7 @@ impl Extensions {
         let kind = match header[156] {
             0 if name.ends_with(b"/") => Kind::Directory,
             0 | b'0' | b'7' => Kind::File { size: within(field(self.size, &header[124..136])?)?, sparse: self.sparse },
-            b'1' => Kind::HardLink(clean(link)),
+            b'1' => Kind::HardLink(clean_relative(link)),
             b'2' => Kind::Symlink(link.into()),
             b'3' => special(FileType::CharacterDevice)?,
             b'4' => special(FileType::BlockDevice)?,
@@ -218,19 +219,6 @@ impl Extensions {
         };
         Ok(Entry { path, kind, attributes })
     }
-}
-
-/// The path as seen from a root that `..` cannot leave.
-pub(crate) fn clean(path: &Path) -> PathBuf {
-    let mut cleaned = PathBuf::new();
-    for component in path.components() {
-        match component {
-            Component::Normal(name) => cleaned.push(name),
-            Component::ParentDir => drop(cleaned.pop()),
-            _ => {}
-        }
-    }
-    cleaned
 }
 
 fn split(bytes: &[u8], separator: u8) -> Option<(&[u8], &[u8])> {

@@ -95,10 +95,6 @@ impl Disk {
         if was_last_user { self.collect() } else { Ok(()) }
     }
 
-    pub fn holders(&self) -> Result<Vec<String>, FileError> {
-        list_dir(&self.holds())
-    }
-
     /// The layers of images and holders, or None if that cannot be known. Removes what is not a whole image's record.
     pub(super) fn layers_in_use(&self, _: &Lock) -> Result<Option<BTreeSet<String>>, FileError> {
         let mut layers = BTreeSet::new();
@@ -111,7 +107,7 @@ impl Disk {
         for draft in list_dir(&self.dir)?.iter().filter(|name| name.starts_with(".names.")) {
             remove_tree(&self.dir.join(draft))?;
         }
-        for holder in self.holders()? {
+        for holder in list_dir(&self.holds())? {
             let link = self.holds().join(&holder);
             match read_record(&link)? {
                 Some(record) => layers.extend(record.layers),

@@ -29,7 +29,7 @@ fn layers_go_with_their_last_user() {
     }
     assert!(matches!(t.runtime.block_on(t.store.hold("three", &a.id)), Err(Error::NotFound(_))));
     let restarted = t.run(Store::open(t.store.dir()));
-    assert_eq!((t.run(restarted.list()), t.run(restarted.holders())), (vec![], vec!["one".into(), "two".into()]));
+    assert_eq!((t.run(restarted.list()), t.names_in("holds")), (vec![], vec!["one".into(), "two".into()]));
     t.run(restarted.release("one"));
     t.run(restarted.collect());
     assert_eq!((t.names_in("layers").len(), t.files(&a)), (2, listing(&[("base", "0"), ("own", "a")])));
