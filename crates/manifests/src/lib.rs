@@ -29,7 +29,7 @@ use futures_util::stream::BoxStream;
 use k8s_openapi::api::core::v1::Pod;
 pub use local::LocalObjects;
 pub use preview::{Preview, preview_path};
-pub use url::{UrlError, watch_url};
+pub use url::{ManifestUrl, UrlError, watch_url};
 
 /// The annotation that holds a static pod's UID. kubeadm watches it on the mirror pod to see an upgrade happen.
 pub const HASH_ANNOTATION: &str = "kubernetes.io/config.hash";

@@ -24,26 +24,32 @@ pub enum UrlError {
     Header(String),
 }
 
-/// The pods that a URL serves, fetched every `period` with the given headers.
+/// A URL that serves manifests, and the headers to send to it.
+pub struct ManifestUrl {
+    fetcher: Fetcher,
+    /// The URL without its query, which may hold a credential and so stays out of logs and the store.
+    origin: Arc<str>,
+}
+
+impl ManifestUrl {
+    /// Checks that a request can be made of them. Nothing is fetched yet.
+    pub fn new(url: &str, headers: &[(String, String)]) -> Result<Self, UrlError> {
+        let uri = url.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+        let header = |(name, value): &(String, String)| {
+            let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
+            header.ok_or_else(|| UrlError::Header(name.clone()))
+        };
+        let fetcher =
+            Fetcher::new(uri.ok_or(UrlError::Url)?, headers.iter().map(header).collect::<Result<HeaderMap, _>>()?);
+        Ok(Self { fetcher, origin: url.split('?').next().unwrap_or(url).into() })
+    }
+}
+
+/// The pods that a URL serves, fetched every `period`.
 ///
 /// While it cannot be fetched, or serves something bad, its last good pods stay. If it has never had any, the stream
 /// stays silent.
-pub fn watch_url(
-    url: &str,
-    headers: &[(String, String)],
-    period: Duration,
-    host: Host,
-) -> Result<StaticPods, UrlError> {
-    let uri = url.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-    let header = |(name, value): &(String, String)| {
-        let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
-        header.ok_or_else(|| UrlError::Header(name.clone()))
-    };
-    let fetcher =
-        Fetcher::new(uri.ok_or(UrlError::Url)?, headers.iter().map(header).collect::<Result<HeaderMap, _>>()?);
-    // The query may hold a credential, so it stays out of logs and the store.
-    let origin: Arc<str> = url.split('?').next().unwrap_or(url).into();
-
+pub fn watch_url(ManifestUrl { fetcher, origin }: ManifestUrl, period: Duration, host: Host) -> StaticPods {
     let start = async move {
         let catalog = blocking(|| Catalog::open(Source::Http, host)).await;
         stream::unfold((fetcher, catalog, Duration::ZERO), move |(mut fetcher, mut catalog, pause)| {
@@ -60,7 +66,7 @@ pub fn watch_url(
             }
         })
     };
-    Ok(stream::once(start).flatten().flatten().boxed())
+    stream::once(start).flatten().flatten().boxed()
 }
 
 fn read(page: &Page, origin: &str, node_name: &str) -> Result<Vec<Reading>, String> {

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use ferrolet_api::{Recorder, RecorderOptions};
-use ferrolet_backend::api::Pod;
+use ferrolet_backend::{HeldPod, api::Pod};
 use ferrolet_heartbeat::HeartbeatSettings;
 use ferrolet_resolve::ResolverSettings;
 use futures_util::stream::BoxStream;
@@ -67,6 +67,11 @@ pub struct StaticSource {
     /// The value of their `kubernetes.io/config.source` annotation. The source `file` is heard before any other, so
     /// that its running pods are charged first.
     pub name: &'static str,
-    /// All of the source's pods, each time that they change. Until the first item the source is unheard, not empty.
-    pub pods: BoxStream<'static, Vec<Arc<Pod>>>,
+    /// Starts the source, given what the backend holds when the node starts, since a pod that runs may keep its UID.
+    pub open: OpenSource,
 }
+
+type OpenSource = Box<dyn FnOnce(&[HeldPod]) -> PodSets + Send>;
+
+/// All of a source's pods, each time that they change. Until the first item the source is unheard, not empty.
+type PodSets = BoxStream<'static, Vec<Arc<Pod>>>;

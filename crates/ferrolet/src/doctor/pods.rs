@@ -66,6 +66,12 @@ pub async fn examine(
         examine_pod(pod, &survey, &resolver, admission.as_ref(), report).await;
     }
     let api_is_known = client.is_some() || settings.api.kubeconfig.is_none();
+    examine_unwanted(&pods, &survey, api_is_known, report);
+    report.swap_back(swap_back);
+}
+
+/// The pods that run, and that no source wants as they are.
+fn examine_unwanted(pods: &[Arc<Pod>], survey: &Survey, api_is_known: bool, report: &mut Report) {
     for held in survey.pods.iter().filter(|held| held.running && !pods.iter().any(|pod| *pod.uid() == *held.pod.uid)) {
         let is_replaced = pods.iter().any(|pod| (pod.namespace(), pod.name()) == (&held.pod.namespace, &held.pod.name));
         match held.annotations.get(SOURCE_ANNOTATION).map(String::as_str) {
@@ -90,15 +96,12 @@ pub async fn examine(
             ),
         }
     }
-    report.swap_back(swap_back);
 }
 
 /// The static pods as ferrolet would run them, and what a swap back would do to them.
 fn from_files(settings: &Settings, node: &str, survey: &Survey, report: &mut Report) -> (Vec<Arc<Pod>>, Vec<String>) {
     let Some(path) = &settings.static_pods.path else { return Default::default() };
-    let running = static_pods::running(survey.pods.clone());
-    let host = ferrolet_manifests::Host { node_name: node.to_owned(), root_dir: settings.root_dir.clone(), running };
-    let preview = ferrolet_manifests::preview_path(path, host);
+    let preview = ferrolet_manifests::preview_path(path, static_pods::host(node, &settings.root_dir, &survey.pods));
     preview.problems.iter().for_each(|problem| report.caution(problem, "Correct or remove the file."));
     let effect =
         |pod: &Arc<Pod>| format!("{} restarts once: it is a static pod with a UID of ferrolet's", named(&pod.to_ref()));

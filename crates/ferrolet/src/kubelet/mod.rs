@@ -13,7 +13,6 @@ use std::{ffi::OsString, io::Write, sync::Arc};
 use anyhow::{Context, Result, ensure};
 use ferrolet_certificates::{Renewal, RenewalMetrics};
 use ferrolet_config::{Invocation, Settings};
-use ferrolet_cri::CriRuntime;
 use ferrolet_csi::Csi;
 use ferrolet_linux::{
     machine::{self, Size},
@@ -29,7 +28,7 @@ pub fn main(arguments: Vec<OsString>) -> Result<()> {
     match ferrolet_config::load(arguments)? {
         Invocation::Print(text) => Ok(writeln!(std::io::stdout(), "{}", text.trim_end())?),
         Invocation::Run { settings, warnings } => {
-            logging::start(settings.process.log_format, settings.process.verbosity);
+            logging::start(settings.process.log_format, settings.process.verbosity)?;
             warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
             process::block_on(run(settings))
         }
@@ -41,6 +40,7 @@ async fn run(settings: Box<Settings>) -> Result<()> {
     let name = settings.node.hostname_override.clone().unwrap_or_else(machine::host_name);
     // What can be wrong in the settings is found before anything on the machine is changed.
     let mut node_settings = translate::node(&settings, &name)?;
+    node_settings.static_sources = static_pods::sources(&settings, &name)?;
     let policies = allocation::policies(&settings)?;
     let lock = settings.process.lock_file.as_deref().map(LockFile::acquire).transpose()?;
     runtime::refuse_undrained_change(&settings)?;
@@ -52,13 +52,7 @@ async fn run(settings: Box<Settings>) -> Result<()> {
     let csi = client.clone().map(|client| Csi::new(client, &name, &settings.root_dir)).transpose()?;
     let volumes = HostVolumes::new(translate::volumes(&settings, &Size::read()?))?.with_drivers(csi.clone());
     let allocation = allocation::open(&settings, &name, policies, client.clone())?;
-    let runtime = Arc::new(match runtime::engine(&settings).await? {
-        Some(engine) => {
-            CriRuntime::with_engine(translate::runtime(&settings), Arc::new(volumes), allocation.clone(), engine)?
-        }
-        None => CriRuntime::new(translate::runtime(&settings), Arc::new(volumes), allocation.clone())?,
-    });
-    node_settings.static_sources = static_pods::sources(&settings, &name, &runtime)?;
+    let runtime = Arc::new(runtime::open(&settings, Arc::new(volumes), allocation.clone()).await?);
     tracing::info!(node = name, version = env!("CARGO_PKG_VERSION"), standalone = client.is_none(), "starting");
     let node = Node::new(Backend::Containers(runtime.clone()), client.clone(), Some(server), node_settings);
     node.control().add_metrics(move |page| certificates.iter().flatten().for_each(|renewal| renewal.write(page)));

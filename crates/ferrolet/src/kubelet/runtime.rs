@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use ferrolet_allocation::Allocation;
 use ferrolet_builtin::{Builtin, BuiltinSettings, Inventory, OpenError, refuse_foreign_pods, refuse_own_pods};
 use ferrolet_config::{Endpoint, Settings};
-use ferrolet_cri::{Engine, Survey};
+use ferrolet_cri::{CriRuntime, Survey};
+use ferrolet_volumes::HostVolumes;
 
 use super::translate;
 
@@ -17,11 +19,14 @@ pub fn refuse_undrained_change(settings: &Settings) -> Result<(), OpenError> {
     }
 }
 
-/// The built-in runtime, if that is the chosen one.
-pub async fn engine(settings: &Settings) -> Result<Option<Arc<dyn Engine>>> {
+/// The backend, over the chosen runtime.
+pub async fn open(settings: &Settings, volumes: Arc<HostVolumes>, allocation: Arc<Allocation>) -> Result<CriRuntime> {
     Ok(match settings.runtime.endpoint {
-        Endpoint::Builtin => Some(Arc::new(Box::pin(Builtin::open(builtin(settings))).await?)),
-        Endpoint::Sockets { .. } => None,
+        Endpoint::Builtin => {
+            let engine = Arc::new(Box::pin(Builtin::open(builtin(settings))).await?);
+            CriRuntime::with_engine(translate::runtime(settings), volumes, allocation, engine)?
+        }
+        Endpoint::Sockets { .. } => CriRuntime::new(translate::runtime(settings), volumes, allocation)?,
     })
 }
 

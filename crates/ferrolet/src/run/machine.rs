@@ -106,6 +106,7 @@ impl Machine {
             taken.send_replace(true);
             std::future::pending().await
         });
+        let source = stream::iter([pods.to_vec()]).chain(afterwards).boxed();
         let name = host_name();
         let mut settings = NodeSettings {
             local_recorder: events,
@@ -114,10 +115,7 @@ impl Machine {
                 docker_config_files: kubelet_docker_config_files(Path::new(HOME)),
                 ..ResolverSettings::default()
             },
-            static_sources: vec![StaticSource {
-                name: "run",
-                pods: stream::iter([pods.to_vec()]).chain(afterwards).boxed(),
-            }],
+            static_sources: vec![StaticSource { name: "run", open: Box::new(|_| source) }],
             ..NodeSettings::new(&name)
         };
         // With no name to look up, this is the default route's address. A machine that is offline has none.

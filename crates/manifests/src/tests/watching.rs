@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::{Machine, summary, yaml};
 use crate::fetch::{Fetcher, redirect};
-use crate::{Host, RunningSandbox, StaticPods, UrlError, watch_path, watch_url};
+use crate::{Host, ManifestUrl, RunningSandbox, StaticPods, UrlError, watch_path, watch_url};
 
 /// A period so long that only the kernel can be the cause of a reading.
 const NEVER: Duration = Duration::from_secs(3600);
@@ -120,11 +120,11 @@ async fn a_url_keeps_its_last_good_pods_through_failures_and_restarts() {
         answer("200 OK", ""),
     ];
     let (url, _server) = serve(answers.into()).await;
-    let mut pods = watch_url(&url, &[], OFTEN, machine.host()).unwrap();
+    let mut pods = watch_url(ManifestUrl::new(&url, &[]).unwrap(), OFTEN, machine.host());
     assert_eq!(summary(&next(&mut pods).await), "a-n=one");
     assert_eq!(summary(&next(&mut pods).await), "a-n=two");
 
-    let mut restarted = watch_url(&url, &[], OFTEN, machine.host()).unwrap();
+    let mut restarted = watch_url(ManifestUrl::new(&url, &[]).unwrap(), OFTEN, machine.host());
     assert_eq!(summary(&next(&mut restarted).await), "a-n=two");
     assert_eq!(next(&mut restarted).await, []);
 }
@@ -141,8 +141,8 @@ async fn headers_go_only_to_their_own_server_and_last_modified_keeps_a_uid() {
     let annotations = annotations.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
     let running =
         vec![RunningSandbox { namespace: "default".into(), name: "a-n".into(), uid: "stock".into(), annotations }];
-    let mut pods =
-        watch_url(&url, &[("X-Token".into(), "t".into())], NEVER, Host { running, ..machine.host() }).unwrap();
+    let url = ManifestUrl::new(&url, &[("X-Token".into(), "t".into())]).unwrap();
+    let mut pods = watch_url(url, NEVER, Host { running, ..machine.host() });
     assert_eq!(next(&mut pods).await[0].uid(), "stock");
 
     let own = own.await.unwrap();
@@ -182,7 +182,7 @@ fn redirects_resolve_and_never_leave_https() {
 
 #[test]
 fn a_url_or_header_that_cannot_be_sent_is_refused_at_once() {
-    let error = |url, value: &str| watch_url(url, &[("A".into(), value.into())], NEVER, Machine::new().host()).err();
+    let error = |url, value: &str| ManifestUrl::new(url, &[("A".into(), value.into())]).err();
     assert_eq!(error("ftp://a.test/", "b"), Some(UrlError::Url));
     assert_eq!(error("http://a.test/", "b\r\nC: d"), Some(UrlError::Header("A".into())));
 }

@@ -1,21 +1,18 @@
-//! Follows the pod sources, and keeps one task for each pod. It does no I/O for any single pod.
+//! Keeps one task for each pod that a source wants or the backend holds. It does no I/O for any single pod.
 //!
 //! Each source governs only its own pods, and one that has not been heard is not taken for empty.
 
 use std::{
     collections::{HashMap, HashSet},
-    panic::AssertUnwindSafe,
     sync::Arc,
-    time::Duration,
 };
 
 use ferrolet_api::{Change, Subject, Unreadable, WatchedPod};
 use ferrolet_backend::{
-    Error, HeldPod, PodExt, PodUid, SEEN_ANNOTATION, SOURCE_ANNOTATION,
+    HeldPod, PodExt, PodUid, SEEN_ANNOTATION, SOURCE_ANNOTATION,
     api::{Pod, PodSpec, PodStatus},
 };
-use ferrolet_rules::{status::is_terminal, time::Backoff};
-use futures_util::{FutureExt, StreamExt, stream};
+use ferrolet_rules::status::is_terminal;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use tokio::task::JoinSet;
 
@@ -27,22 +24,18 @@ use super::{
 };
 use crate::{
     Backend, StaticSource,
-    clock::jittered,
     pod::{self, Arrival, Driver},
     provider::Poller,
     shared::Shared,
 };
 
-/// How long the other sources wait for the manifest files, whose running pods should be charged first.
-const HEAD_START: Duration = Duration::from_secs(2);
-
-enum News {
+pub(super) enum News {
     Api(Box<Change<WatchedPod>>),
     Static(&'static str, Vec<Arc<Pod>>),
     Held(Vec<HeldPod>),
 }
 
-struct Manager<'a> {
+pub(super) struct Manager<'a> {
     shared: &'a Arc<Shared>,
     driver: Driver,
     tasks: JoinSet<Option<PodUid>>,
@@ -57,78 +50,35 @@ struct Manager<'a> {
     statics: Declared,
 }
 
-pub(crate) async fn manage(shared: &Arc<Shared>, mut sources: Vec<StaticSource>) {
-    shared.resolver.warm();
-    // Recover first, then act: nothing is decided before the backend has said what it holds.
-    let held = list_held(shared).await;
-    if shared.node.view().wait_for(Option::is_some).await.is_err() {
-        return;
-    }
-    let mut manager = Manager {
-        shared,
-        driver: match &shared.backend {
-            Backend::Containers(runtime) => Driver::Containers(Arc::clone(runtime)),
-            Backend::Pods(provider) => Driver::Pods(Arc::new(Poller::new(shared, Arc::clone(provider)))),
-        },
-        tasks: JoinSet::new(),
-        unheard: sources.iter().map(|source| source.name).chain(shared.client.as_ref().map(|_| API)).collect(),
-        unclaimed: HashMap::new(),
-        unreadable: HashSet::new(),
-        returning: HashMap::new(),
-        mirrors: Mirrors::default(),
-        statics: Declared::new(sources.iter().map(|source| source.name)),
-    };
-    manager.hear(News::Held(held));
-    for source in sources.iter_mut().filter(|source| source.name == "file") {
-        if let Ok(Some(pods)) = tokio::time::timeout(HEAD_START, source.pods.next()).await {
-            manager.hear(News::Static(source.name, pods));
+impl<'a> Manager<'a> {
+    pub fn new(shared: &'a Arc<Shared>, sources: &[StaticSource]) -> Self {
+        Self {
+            shared,
+            driver: match &shared.backend {
+                Backend::Containers(runtime) => Driver::Containers(Arc::clone(runtime)),
+                Backend::Pods(provider) => Driver::Pods(Arc::new(Poller::new(shared, Arc::clone(provider)))),
+            },
+            tasks: JoinSet::new(),
+            unheard: sources.iter().map(|source| source.name).chain(shared.client.as_ref().map(|_| API)).collect(),
+            unclaimed: HashMap::new(),
+            unreadable: HashSet::new(),
+            returning: HashMap::new(),
+            mirrors: Mirrors::default(),
+            statics: Declared::new(sources.iter().map(|source| source.name)),
         }
     }
 
-    let sweeps = stream::repeat(()).then(async |()| {
-        tokio::time::sleep(jittered(shared.resync_period)).await;
-        News::Held(list_held(shared).await)
-    });
-    let statics =
-        sources.into_iter().map(|source| source.pods.map(move |pods| News::Static(source.name, pods)).boxed());
-    let api = shared.client.iter().map(|client| {
-        let changes = stream::once(registered(shared)).flat_map(|()| client.watch_pods(&shared.name));
-        changes.map(|change| News::Api(Box::new(change))).boxed()
-    });
-    let mut news = stream::select_all(statics.chain(api).chain([sweeps.boxed()]).collect::<Vec<_>>());
-    loop {
+    /// Waits until a pod's task ends or resting pods are woken, and deals with that. It may be cancelled.
+    pub async fn tend_tasks(&mut self) {
         tokio::select! {
-            Some(news) = news.next() => manager.hear(news),
-            Some(Ok(gone)) = manager.tasks.join_next() => gone.iter().for_each(|uid| manager.part_with(uid)),
-            woken = shared.pods.woken() => {
-                woken.into_iter().for_each(|cell| manager.spawn(cell, Arrival { seen: true, predates_agent: true }));
+            Some(ended) = self.tasks.join_next() => ended.iter().flatten().for_each(|uid| self.part_with(uid)),
+            woken = self.shared.pods.woken() => {
+                woken.into_iter().for_each(|cell| self.spawn(cell, Arrival { seen: true, predates_agent: true }));
             }
         }
     }
-}
 
-/// Until the server's Node has been read, its labels, taints and resources are guesses, and no ground for a refusal.
-async fn registered(shared: &Shared) {
-    // An error means that the heartbeat is gone, and the node holds it.
-    let _ = shared.node.view().wait_for(|view| view.as_ref().is_some_and(|view| view.uid.is_some())).await;
-}
-
-async fn list_held(shared: &Shared) -> Vec<HeldPod> {
-    let mut failures = 0;
-    loop {
-        let held = AssertUnwindSafe(shared.backend.held()).catch_unwind();
-        match shared.ask(held.map(|held| held.unwrap_or_else(|_| Err(Error::failed("the backend panicked"))))).await {
-            Ok(held) => return held,
-            Err(error) if failures == 0 => tracing::warn!(%error, "cannot list the backend's pods"),
-            Err(_) => {}
-        }
-        failures += 1;
-        tokio::time::sleep(jittered(Backoff::OUTAGE.after(failures))).await;
-    }
-}
-
-impl Manager<'_> {
-    fn hear(&mut self, news: News) {
+    pub fn hear(&mut self, news: News) {
         match news {
             News::Held(held) => {
                 let without_task = held.into_iter().rev().filter(|held| !self.shared.pods.contains(&held.pod.uid));

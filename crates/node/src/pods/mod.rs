@@ -4,11 +4,12 @@ mod cell;
 mod directory;
 mod manager;
 mod mirrors;
+mod sources;
 mod statics;
 mod table;
 
 pub(crate) use cell::{PodCell, Published, Report, Wish};
 pub(crate) use directory::Directory;
-pub(crate) use manager::manage;
 pub(crate) use mirrors::create_mirror;
+pub(crate) use sources::manage;
 pub(crate) use table::PodTable;

@@ -152,7 +152,7 @@ impl Rig {
         let mut settings = NodeSettings {
             clock: Clock::Anchored(self.epoch.1, self.epoch.0),
             resync_period: secs(24 * 3600),
-            static_sources: vec![StaticSource { name: "file", pods: pods.boxed() }],
+            static_sources: vec![StaticSource { name: "file", open: Box::new(|_| pods.boxed()) }],
             ..NodeSettings::new("node")
         };
         settings.heartbeat.ips = vec![[192, 0, 2, 1].into()];

@@ -37,14 +37,16 @@ async fn a_silent_source_holds_up_no_other_and_loses_no_pod() {
     let mut rig = Rig::new(steady);
     rig.set_manifests(&[("etcd", "etcd-1", plain())]);
     rig.until("etcd", READY).await;
-    rig.tune = |settings| settings.static_sources[0].pods = stream::pending().boxed();
+    rig.tune = |settings| settings.static_sources[0].open = Box::new(|_| stream::pending().boxed());
     rig.restart().await;
     rig.run("web", plain()).await;
     assert!(rig.elapsed() < secs(10));
     pass(60).await;
     assert_eq!(summary(&rig.get("etcd")), READY);
 
-    rig.tune = |settings| settings.static_sources.push(StaticSource { name: "http", pods: stream::pending().boxed() });
+    rig.tune = |settings| {
+        settings.static_sources.push(StaticSource { name: "http", open: Box::new(|_| stream::pending().boxed()) })
+    };
     rig.restart().await;
     pass(1).await;
     assert_eq!(rig.sim.story("etcd-1").last().unwrap(), "started app#0");
