@@ -92,7 +92,7 @@ pub fn main(arguments: &[OsString]) -> Result<()> {
         BuiltinSettings { supervisor_apart: false, ..BuiltinSettings::under(&std::path::absolute(root_dir)?) };
     let state = settings.state_dir.display();
     ensure!(settings.state_dir.exists(), "the built-in runtime has no state at {state}: is --root-dir the node's?");
-    logging::start(LogFormat::Text, 0);
+    logging::start(LogFormat::Text, 0)?;
     process::allow_most_open_files()?;
     match process::block_on(run(command.unwrap_or(Command::List), settings, json)) {
         Err(error) if error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe) => {

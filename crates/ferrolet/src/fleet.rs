@@ -66,8 +66,8 @@ struct Arguments {
 pub fn main(arguments: &[OsString]) -> Result<()> {
     let arguments = Arguments::parse_from(arguments);
     match arguments.verbosity {
-        0 => logging::start_at(LogFormat::Text, Level::WARN),
-        verbosity => logging::start(LogFormat::Text, verbosity),
+        0 => logging::start_at(LogFormat::Text, Level::WARN)?,
+        verbosity => logging::start(LogFormat::Text, verbosity)?,
     }
     Scenario::check_name(&arguments.name).map_err(anyhow::Error::msg).context("--name")?;
     let mut scenario = arguments.scenario.as_deref().map(Scenario::read).transpose()?.unwrap_or_default();

@@ -68,7 +68,7 @@ enum Command {
 pub fn main(arguments: &[OsString]) -> Result<()> {
     let Arguments { command, flags: Flags { root_dir, json } } = Arguments::parse_from(arguments);
     ensure!(rustix::process::geteuid().is_root(), "the image store needs root");
-    logging::start(LogFormat::Text, 0);
+    logging::start(LogFormat::Text, 0)?;
     process::block_on(async {
         let text = run(command.unwrap_or(Command::List), &Store::dir_under(&root_dir), json).await?;
         match writeln!(io::stdout(), "{text}") {

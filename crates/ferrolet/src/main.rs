@@ -20,6 +20,7 @@ fn main() -> ExitCode {
     {
         return code;
     }
+    memory::use_one_arena();
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let outcome = match arguments.first().and_then(|first| first.to_str()) {
         Some("virtual") => virtual_node::main(&arguments[1..]).map(|()| ExitCode::SUCCESS),
@@ -30,11 +31,12 @@ fn main() -> ExitCode {
         Some("doctor") => doctor::main(arguments[1..].to_vec()),
         _ => kubelet::main(arguments).map(|()| ExitCode::SUCCESS),
     };
-    match outcome {
-        Ok(code) => code,
-        Err(error) => {
+    let log_is_read = logging::flush();
+    outcome.unwrap_or_else(|error| {
+        // A service manager can only start the agent again once this one has gone.
+        if log_is_read {
             eprintln!("ferrolet: {}", ferrolet_backend::error_chain(&*error));
-            ExitCode::FAILURE
         }
-    }
+        ExitCode::FAILURE
+    })
 }

@@ -19,7 +19,6 @@ pub fn allow_most_open_files() -> Result<()> {
 
 /// Runs `work` on this thread. File and cgroup I/O goes to a few short-lived others.
 pub fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
-    memory::use_one_arena();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(16)

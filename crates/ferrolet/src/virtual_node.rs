@@ -46,7 +46,7 @@ enum Provider {
 
 pub fn main(arguments: &[OsString]) -> Result<()> {
     let arguments = Arguments::parse_from(arguments);
-    logging::start(if arguments.log_json { LogFormat::Json } else { LogFormat::Text }, arguments.verbosity);
+    logging::start(if arguments.log_json { LogFormat::Json } else { LogFormat::Text }, arguments.verbosity)?;
     process::block_on(run(arguments))
 }
 

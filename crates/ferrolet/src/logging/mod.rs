@@ -1,23 +1,45 @@
 //! The agent's own log, on standard error: one line for each entry, in a form that suits the journal if that is where it goes.
 
-use std::io::{self, Write};
+mod queue;
 
+use std::{
+    backtrace::{Backtrace, BacktraceStatus},
+    io::{self, Write},
+    panic::PanicHookInfo,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
 use ferrolet_config::LogFormat;
 use tracing::{Level, Metadata};
 use tracing_subscriber::{Layer, filter::Targets, fmt::MakeWriter, layer::SubscriberExt, util::SubscriberInitExt};
 
+use self::queue::Queue;
+
+/// How long an exit or a panic waits for a log that takes nothing.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+static QUEUE: Queue = Queue::new();
+
 /// Starts logging. `verbosity` is the kubelet's `-v`, where 4 means debugging.
-pub fn start(format: LogFormat, verbosity: u32) {
+pub fn start(format: LogFormat, verbosity: u32) -> Result<()> {
     let own = match verbosity {
         0..4 => Level::INFO,
         4..6 => Level::DEBUG,
         _ => Level::TRACE,
     };
-    start_at(format, own);
+    start_at(format, own)
 }
 
 /// Starts logging what ferrolet says at this level or above.
-pub fn start_at(format: LogFormat, own: Level) {
+pub fn start_at(format: LogFormat, own: Level) -> Result<()> {
+    let write = || {
+        let report = |dropped| tracing::warn!(dropped, "lines of this log were lost, as it was not read fast enough");
+        loop {
+            QUEUE.write_next(&mut io::stderr(), &report);
+        }
+    };
+    std::thread::Builder::new().name("log".into()).spawn(write).context("cannot start the log's thread")?;
     let journal = goes_to_journal();
     let layer = tracing_subscriber::fmt::layer().with_writer(Lines { journal }).with_target(false);
     let layer = match format {
@@ -30,6 +52,20 @@ pub fn start_at(format: LogFormat, own: Level) {
     // Libraries print headers and bodies at their finer levels, and those hold tokens.
     let targets = Targets::new().with_default(Level::WARN).with_target("ferrolet", own);
     tracing_subscriber::registry().with(layer).with(targets).init();
+    std::panic::set_hook(Box::new(log_panic));
+    Ok(())
+}
+
+/// Waits until all that was logged is written. False if standard error has stalled.
+pub fn flush() -> bool {
+    QUEUE.flush(PATIENCE)
+}
+
+/// The node outlives most panics, so their messages must not wait for standard error either.
+fn log_panic(panic: &PanicHookInfo) {
+    let backtrace = Some(Backtrace::capture()).filter(|it| it.status() == BacktraceStatus::Captured);
+    tracing::error!(backtrace = backtrace.map(tracing::field::display), "{panic}");
+    flush();
 }
 
 /// systemd names the stream by device and inode, since the variable is also inherited by programs that write elsewhere.
@@ -81,8 +117,7 @@ impl Line {
 
 impl Write for Line {
     fn write(&mut self, entry: &[u8]) -> io::Result<usize> {
-        // A full disk or a closed pipe leaves nowhere to complain, and must not stop the node.
-        let _ = io::stderr().write_all(self.render(entry).as_bytes());
+        QUEUE.push(&self.render(entry));
         Ok(entry.len())
     }
 
