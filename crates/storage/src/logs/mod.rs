@@ -5,6 +5,7 @@
 
 mod reader;
 mod record;
+mod since;
 mod watch;
 mod writer;
 
@@ -41,7 +42,8 @@ fn stream(path: PathBuf, options: LogOptions, exited: Exited) -> ByteStream {
     let open = blocking(move || -> io::Result<Session> {
         // The watch comes first, so that no write falls between the last read and the first wait.
         let following = options.follow.then(|| Watch::new(directory_of(&path))).transpose()?;
-        Ok(Session { reader: Reader::open(path, &options)?, following: following.map(|watch| (watch, exited)) })
+        let following = following.map(|watch| (watch, exited));
+        Ok(Session { reader: Reader::open(path, &options)?, following, drained: false })
     });
     let chunks = async { Ok::<_, io::Error>(futures_util::stream::try_unfold(open.await?, Session::next)) };
     Box::pin(futures_util::TryFutureExt::try_flatten_stream(chunks))
@@ -51,23 +53,26 @@ struct Session {
     reader: Reader,
     /// Present while more may be written.
     following: Option<(Watch, Exited)>,
+    drained: bool,
 }
 
 impl Session {
     async fn next(self) -> io::Result<Option<(Bytes, Self)>> {
-        let Self { mut reader, mut following } = self;
+        let Self { mut reader, mut following, mut drained } = self;
         loop {
-            let growing = following.is_some();
-            let progress;
-            (progress, reader) = blocking(move || (reader.advance(growing), reader)).await;
-            match (progress?, &mut following) {
-                (Progress::Output(output), _) if output.is_empty() => {}
-                (Progress::Output(output), _) => return Ok(Some((output.into(), Self { reader, following }))),
-                (Progress::Drained, None) => return Ok(None),
-                (Progress::Drained, Some((watch, exited))) => tokio::select! {
+            if drained {
+                let Some((watch, exited)) = &mut following else { return Ok(None) };
+                tokio::select! {
                     () = watch.changed() => {}
                     () = exited => following = None,
-                },
+                }
+            }
+            let growing = following.is_some();
+            let (progress, output);
+            (progress, reader) = blocking(move || (reader.advance(growing), reader)).await;
+            Progress { output, drained } = progress?;
+            if !output.is_empty() {
+                return Ok(Some((output.into(), Self { reader, following, drained })));
             }
         }
     }
@@ -77,11 +82,14 @@ impl Session {
 pub(crate) fn last_output(path: &Path, lines: u64, bytes: usize) -> io::Result<Vec<u8>> {
     let mut reader = Reader::open(path.into(), &LogOptions { tail_lines: Some(lines), ..LogOptions::default() })?;
     let mut last = Vec::new();
-    while let Progress::Output(output) = reader.advance(false)? {
+    loop {
+        let Progress { output, drained } = reader.advance(false)?;
         last.extend(output);
         last.drain(..last.len().saturating_sub(bytes));
+        if drained {
+            return Ok(last);
+        }
     }
-    Ok(last)
 }
 
 fn directory_of(log: &Path) -> &Path {

@@ -16,14 +16,16 @@ use super::{
 use crate::{During, if_present};
 
 const BLOCK: usize = 64 * 1024;
-/// How many blocks without output one step reads before it gives its thread back.
+/// About the most output of one step. Each step is a trip to another thread, and a slow client holds on to its output.
+const STEP: usize = 4 * BLOCK;
+/// How many blocks one step reads at most before it gives its thread back.
 const BLOCKS_IN_A_STEP: usize = 64;
 
-pub(super) enum Progress {
-    /// Something was read, though perhaps none of it was wanted.
-    Output(Vec<u8>),
+pub(super) struct Progress {
+    /// It is empty if nothing was read, or none of it was wanted.
+    pub output: Vec<u8>,
     /// There is no more for now.
-    Drained,
+    pub drained: bool,
 }
 
 pub(super) struct Reader {
@@ -56,17 +58,17 @@ impl Reader {
     pub(super) fn advance(&mut self, growing: bool) -> io::Result<Progress> {
         let (mut block, mut output) = (vec![0; BLOCK], Vec::new());
         for _ in 0..BLOCKS_IN_A_STEP {
-            if !self.step(growing, &mut block, &mut output).during("read", &self.path)? {
-                return Ok(Progress::Drained);
+            if !self.read_block(growing, &mut block, &mut output).during("read", &self.path)? {
+                return Ok(Progress { output, drained: true });
             }
-            if !output.is_empty() {
+            if output.len() + BLOCK > STEP {
                 break;
             }
         }
-        Ok(Progress::Output(output))
+        Ok(Progress { output, drained: false })
     }
 
-    fn step(&mut self, growing: bool, block: &mut [u8], output: &mut Vec<u8>) -> io::Result<bool> {
+    fn read_block(&mut self, growing: bool, block: &mut [u8], output: &mut Vec<u8>) -> io::Result<bool> {
         for source in self.previous.iter_mut().chain([&mut self.current]) {
             if source.read(growing, block, &mut self.printer, output)? {
                 return Ok(true);
@@ -138,7 +140,7 @@ impl Source {
         let wanted = at_most_a_block(self.end.saturating_sub(self.offset));
         let length = self.file.read_at(&mut block[..wanted], self.offset)?;
         let block = &block[..length];
-        output.reserve(length);
+        output.reserve(if length == BLOCK { STEP - output.len() } else { length });
         let mut used = 0;
         for newline in memchr::memchr_iter(b'\n', block) {
             printer.print(&block[used..newline], true, &mut self.begun, output);

@@ -1,9 +1,11 @@
 //! Turns records into what a client reads.
 
-use ferrolet_backend::{LogOptions, Timestamp};
+use ferrolet_backend::LogOptions;
+
+use super::since::Since;
 
 /// The length of `2006-01-02T15:04:05`.
-const WHOLE_SECONDS: usize = 19;
+pub(super) const WHOLE_SECONDS: usize = 19;
 
 /// What to do with the text of a record.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -16,7 +18,7 @@ pub(super) enum Text {
 /// The state of one client's output.
 pub(super) struct Printer {
     timestamps: bool,
-    since: Option<Timestamp>,
+    since: Option<Since>,
     at_line_start: bool,
     /// How many lines were not records.
     pub(super) malformed: u64,
@@ -24,7 +26,7 @@ pub(super) struct Printer {
 
 impl Printer {
     pub(super) fn new(options: &LogOptions) -> Self {
-        Self { timestamps: options.timestamps, since: options.since, at_line_start: true, malformed: 0 }
+        Self { timestamps: options.timestamps, since: options.since.map(Since::new), at_line_start: true, malformed: 0 }
     }
 
     /// Prints a record, or a piece of one that is too long to hold. `piece` has no newline; `ends` says whether one
@@ -46,10 +48,10 @@ impl Printer {
             self.malformed += 1;
             return (Text::Skipped, &[]);
         };
-        if let Some(since) = self.since {
-            let time = str::from_utf8(time).ok().and_then(|time| time.parse::<Timestamp>().ok());
-            self.malformed += u64::from(time.is_none());
-            if time.is_none_or(|time| time < since) {
+        if let Some(since) = &mut self.since {
+            let wanted = since.admits(time);
+            if wanted != Some(true) {
+                self.malformed += u64::from(wanted.is_none());
                 return (Text::Skipped, &[]);
             }
         }
@@ -63,9 +65,12 @@ impl Printer {
 
 fn parse(record: &[u8]) -> Option<(&[u8], Text, &[u8])> {
     let (time, rest) = field(record)?;
-    let rest = rest.strip_prefix(b"stdout ").or_else(|| rest.strip_prefix(b"stderr "))?;
-    let (tags, text) = field(rest)?;
-    let kind = if tags == b"P" || tags.starts_with(b"P:") { Text::Partial } else { Text::Full };
+    let (b"stdout " | b"stderr ", rest) = rest.split_first_chunk()? else { return None };
+    let (kind, text) = match rest {
+        [b'F', b' ', text @ ..] => (Text::Full, text),
+        [b'P', b' ' | b':', ..] => (Text::Partial, field(rest)?.1),
+        _ => (Text::Full, field(rest)?.1),
+    };
     (time.len() > WHOLE_SECONDS && time[10] == b'T').then_some((time, kind, text))
 }
 

@@ -64,11 +64,19 @@ impl Writer {
         }
         let stream = if stream == Stream::Stdout { "stdout" } else { "stderr" };
         let head = format!("{:.9} {stream} ", Timestamp::now());
-        let mut records = Vec::with_capacity(output.len() + 2 * head.len());
-        for text in output.split_inclusive(|byte| *byte == b'\n').flat_map(|line| line.chunks(LONGEST_TEXT)) {
-            let (tag, text) = text.strip_suffix(b"\n").map_or((b"P ", text), |line| (b"F ", line));
-            for part in [head.as_bytes(), tag, text, b"\n"] {
-                records.extend_from_slice(part);
+        let lines = memchr::memchr_iter(b'\n', output).count() + 1;
+        let mut records = Vec::with_capacity(output.len() + lines * (head.len() + "P \n".len()));
+        let mut rest = output;
+        while !rest.is_empty() {
+            let longest = rest.len().min(LONGEST_TEXT);
+            let newline = memchr::memchr(b'\n', &rest[..longest]);
+            let text;
+            (text, rest) = rest.split_at(newline.map_or(longest, |newline| newline + 1));
+            records.extend_from_slice(head.as_bytes());
+            records.extend_from_slice(if newline.is_some() { b"F " } else { b"P " });
+            records.extend_from_slice(text);
+            if newline.is_none() {
+                records.push(b'\n');
             }
         }
         // On a full disk, half a record would swallow the one after it.

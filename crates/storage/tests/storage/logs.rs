@@ -61,7 +61,7 @@ async fn an_endless_record_comes_in_pieces() {
     let (path, text) = (root.path().join("0.log"), "x".repeat(1 << 20));
     fs::write(&path, format!("2020-01-01T00:00:01Z stdout F {text}\n2020-01-01T00:00:01Z stdout F cut")).unwrap();
     let pieces: Vec<_> = logs::read(&path, &LogOptions::default(), async {}).try_collect().await.unwrap();
-    assert!(pieces.iter().all(|piece| piece.len() <= 64 << 10));
+    assert!(pieces.iter().all(|piece| piece.len() <= 256 << 10));
     assert!(pieces.concat() == format!("{text}\ncut").as_bytes());
 }
 
