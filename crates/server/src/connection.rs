@@ -22,6 +22,7 @@ use tokio_rustls::TlsAcceptor;
 use crate::{
     auth::Guard,
     idle,
+    read_ahead::ReadAhead,
     reply::{Answer, Reply},
     routes::{Reach, Request, Routes},
     tls::Reloaded,
@@ -32,6 +33,9 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const HEADER_TIMEOUT: Duration = Duration::from_secs(90);
 /// The most that a request's line and headers may hold, and that is buffered of an answer.
 const MAX_BUFFER: usize = 128 * 1024;
+/// The most that waits encrypted for a slow client. Under rustls's 64 KiB, a full frame of a stream and its header would
+/// take two writes.
+const MAX_ENCRYPTED: usize = 144 * 1024;
 
 /// Which port a connection came in by.
 pub(crate) enum Door {
@@ -62,7 +66,8 @@ async fn converse(
 ) -> Result<(), Box<dyn Error + Send + Sync>> {
     let (socket, chain): (Box<dyn Duplex>, _) = match door {
         Door::Secure(secure) => {
-            let accept = TlsAcceptor::from(secure.0.current().await).accept(socket);
+            let accept = TlsAcceptor::from(secure.0.current().await)
+                .accept_with(ReadAhead::new(socket), |tls| tls.set_buffer_limit(Some(MAX_ENCRYPTED)));
             let socket = timeout(HANDSHAKE_TIMEOUT, Box::pin(accept)).await??;
             let chain = socket.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
             (Box::new(socket), chain)

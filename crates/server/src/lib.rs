@@ -10,6 +10,7 @@ mod directory;
 mod error;
 mod idle;
 mod listener;
+mod read_ahead;
 mod reply;
 mod routes;
 mod settings;

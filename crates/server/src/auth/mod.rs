@@ -9,7 +9,7 @@ use std::{net::IpAddr, sync::Arc};
 
 use ferrolet_api::Client;
 use http::{HeaderMap, Method, StatusCode, header::AUTHORIZATION};
-use rustls::pki_types::CertificateDer;
+use rustls::pki_types::{CertificateDer, UnixTime};
 
 use self::{review::Reviewer, user::User};
 use crate::{
@@ -46,7 +46,7 @@ impl Guard {
     }
 
     /// Lets a request pass, or gives the refusal.
-    pub async fn admit(&self, peer: IpAddr, chain: &[CertificateDer<'_>], request: &Request) -> Answer<()> {
+    pub async fn admit(&self, peer: IpAddr, chain: &[CertificateDer<'static>], request: &Request) -> Answer<()> {
         let user = self.authenticate(peer, chain, &request.head.headers).await;
         let user = user.ok_or_else(|| Reply::error(StatusCode::UNAUTHORIZED, "Unauthorized"))?;
         if self.always_allow {
@@ -73,10 +73,15 @@ impl Guard {
     }
 
     /// A client whose credentials are bad is not taken for one that has none.
-    async fn authenticate(&self, peer: IpAddr, chain: &[CertificateDer<'_>], headers: &HeaderMap) -> Option<Arc<User>> {
+    async fn authenticate(
+        &self,
+        peer: IpAddr,
+        chain: &[CertificateDer<'static>],
+        headers: &HeaderMap,
+    ) -> Option<Arc<User>> {
         let mut anonymous = self.anonymous;
-        if let (Some(authorities), [leaf, intermediates @ ..]) = (&self.client_ca, chain) {
-            match authorities.current().await.verify(leaf, intermediates).map(|()| User::of_certificate(leaf)) {
+        if let (Some(authorities), [leaf, ..]) = (&self.client_ca, chain) {
+            match authorities.current().await.verify(chain, UnixTime::now()).map(|()| User::of_certificate(leaf)) {
                 Ok(Some(user)) => return Some(user.into()),
                 Ok(None) => tracing::debug!("a client certificate names no user"),
                 Err(error) => tracing::debug!(%error, "a client certificate is not trusted"),

@@ -2,8 +2,9 @@
 //! with each request, so an expiry or a change of authorities reaches open connections, and a client whose certificate
 //! means nothing here can still show a token.
 
-use std::{path::Path, sync::Arc};
+use std::{collections::VecDeque, ops::RangeInclusive, path::Path, sync::Arc};
 
+use parking_lot::Mutex;
 use rustls::{
     DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme,
     client::danger::HandshakeSignatureValid,
@@ -14,16 +15,53 @@ use rustls::{
         danger::{ClientCertVerified, ClientCertVerifier},
     },
 };
+use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::{File, Reloaded, certificates, provider};
 use crate::ServerError;
 
+/// A node has few clients: the API servers, and a scraper or two.
+const REMEMBERED: usize = 8;
+
 /// The authorities that may vouch for a client.
-pub(crate) struct ClientCa(Arc<dyn ClientCertVerifier>);
+pub(crate) struct ClientCa {
+    verifier: Arc<dyn ClientCertVerifier>,
+    /// The chains that passed last. Their signatures cost more than most answers, and only time changes the verdict.
+    passed: Mutex<VecDeque<Passed>>,
+}
+
+struct Passed {
+    chain: Vec<CertificateDer<'static>>,
+    /// The Unix times at which every certificate of the chain is valid.
+    valid: RangeInclusive<i64>,
+}
+
+impl Passed {
+    fn new(chain: &[CertificateDer<'static>]) -> Option<Self> {
+        let (mut from, mut until) = (i64::MIN, i64::MAX);
+        for der in chain {
+            let (_, certificate) = X509Certificate::from_der(der).ok()?;
+            from = from.max(certificate.validity().not_before.timestamp());
+            until = until.min(certificate.validity().not_after.timestamp());
+        }
+        Some(Self { chain: chain.into(), valid: from..=until })
+    }
+}
 
 impl ClientCa {
-    pub fn verify(&self, leaf: &CertificateDer<'_>, intermediates: &[CertificateDer<'_>]) -> Result<(), Error> {
-        self.0.verify_client_cert(leaf, intermediates, UnixTime::now()).map(drop)
+    /// The client's own certificate comes first in `chain`.
+    pub fn verify(&self, chain: &[CertificateDer<'static>], now: UnixTime) -> Result<(), Error> {
+        let mut passed = self.passed.lock();
+        if passed.iter().any(|known| known.chain == chain && known.valid.contains(&now.as_secs().cast_signed())) {
+            return Ok(());
+        }
+        let (leaf, intermediates) = chain.split_first().ok_or(Error::NoCertificatesPresented)?;
+        self.verifier.verify_client_cert(leaf, intermediates, now)?;
+        passed.extend(Passed::new(chain));
+        if passed.len() > REMEMBERED {
+            passed.pop_front();
+        }
+        Ok(())
     }
 
     fn parse(file: &File) -> Result<Self, ServerError> {
@@ -32,7 +70,7 @@ impl ClientCa {
             roots.add(certificate).map_err(|error| file.problem(error))?;
         }
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider().into()).build();
-        verifier.map(Self).map_err(|error| file.problem(error))
+        Ok(Self { verifier: verifier.map_err(|error| file.problem(error))?, passed: Mutex::default() })
     }
 }
 
@@ -93,5 +131,35 @@ impl ClientCertVerifier for AnyHolder {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.0.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair, date_time_ymd};
+
+    use super::*;
+
+    #[test]
+    fn a_chain_that_passed_is_good_only_for_itself_and_while_it_is_valid() {
+        let authority = || {
+            let mut params = CertificateParams::default();
+            params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+            CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
+        };
+        let (trusted, other) = (authority(), authority());
+        let mut params = CertificateParams::default();
+        (params.not_before, params.not_after) = (date_time_ymd(2020, 1, 1), date_time_ymd(2021, 1, 1));
+        let key = KeyPair::generate().unwrap();
+        let [good, foreign] = [&trusted, &other].map(|issuer| [params.signed_by(&key, issuer).unwrap().der().clone()]);
+        let ca = ClientCa::parse(&File { path: "ca.crt".into(), content: trusted.pem().into() }).unwrap();
+
+        let [first, last] = [params.not_before, params.not_after].map(|time| time.unix_timestamp().cast_unsigned());
+        let passes = |chain, time| ca.verify(chain, UnixTime::since_unix_epoch(Duration::from_secs(time))).is_ok();
+        assert_eq!([first, last, last + 1, first - 1].map(|time| passes(&good, time)), [true, true, false, false]);
+        assert!(!passes(&foreign, first));
+        assert_eq!(ca.passed.lock().len(), 1);
     }
 }
