@@ -14,7 +14,8 @@ use rustix::{
 use tokio::io::{Interest, unix::AsyncFd};
 use tokio_util::sync::CancellationToken;
 
-const CHUNK: usize = 32 * 1024;
+/// What a pipe holds by default.
+pub(crate) const CHUNK: usize = 64 * 1024;
 /// The most that a process without privileges can leave in a pipe.
 const LARGEST_PIPE: usize = 1 << 20;
 

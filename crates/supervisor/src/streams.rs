@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Input, Supervisor,
-    pipe::{Output, Pipe, resize},
+    pipe::{CHUNK, Output, Pipe, resize},
     unreachable, wire,
 };
 
@@ -147,10 +147,10 @@ pub async fn attach(supervisor: &Supervisor, dir: &Path, kind: Input, has_termin
 /// Copies until either side ends, which is no error: a process need not read its input.
 async fn feed(from: Option<Reader>, to: Option<OwnedFd>) {
     let (Some(mut from), Some(Ok(to))) = (from, to.map(Pipe::new)) else { return };
-    let mut buffer = vec![0; 16 * 1024];
-    while let Ok(length @ 1..) = from.read(&mut buffer).await
-        && to.write_all(&buffer[..length]).await.is_ok()
-    {}
+    let mut buffer = Vec::with_capacity(CHUNK);
+    while matches!(from.read_buf(&mut buffer).await, Ok(1..)) && to.write_all(&buffer).await.is_ok() {
+        buffer.clear();
+    }
 }
 
 /// Output that the client did not ask for is read too, so that the process does not stall.
