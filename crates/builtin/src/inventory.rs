@@ -33,6 +33,14 @@ pub struct ListedContainer {
     pub cgroup: String,
     /// Where its `config.json` is while it runs.
     pub bundle: PathBuf,
+    state: PathBuf,
+}
+
+impl ListedContainer {
+    /// Whether it still runs, by a fresh look at its own files alone. It blocks.
+    pub fn still_runs(&self) -> bool {
+        self.pid.is_some() && matches!(peek(&self.state), Ok(Status::Running(_)))
+    }
 }
 
 impl Inventory {
@@ -49,6 +57,7 @@ impl Inventory {
                 pid: container.pid(),
                 cgroup: record.cgroup,
                 bundle: container.home.run,
+                state: container.home.state,
             }
         };
         let sandboxes = Sandbox::load_all(&layout, &boot_id)?;

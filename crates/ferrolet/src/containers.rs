@@ -106,11 +106,12 @@ async fn run(command: Command, settings: BuiltinSettings, json: bool) -> Result<
     let text = match command {
         Command::List if json => serde_json::to_string_pretty(&list(&settings)?)?,
         Command::List => table(&list(&settings)?),
-        Command::Inspect { container } => serde_json::to_string_pretty(&find(&settings, &container)?)?,
+        Command::Inspect { container } => serde_json::to_string_pretty(&view(find(&settings, &container)?))?,
         Command::Logs { container, follow, tail } => {
-            let View { id, log, .. } = find(&settings, &container)?;
+            let container = find(&settings, &container)?;
+            let log = container.status.log_path.clone();
             let exited = async move {
-                while find(&settings, &id).is_ok_and(|view| view.pid.is_some()) {
+                while container.still_runs() {
                     tokio::time::sleep(END_LOOKS).await;
                 }
             };
@@ -137,17 +138,17 @@ fn list(settings: &BuiltinSettings) -> Result<Vec<View>> {
 }
 
 /// It also takes an id as a pod's status has it.
-fn find(settings: &BuiltinSettings, id: &str) -> Result<View> {
-    let (start, mut views) = (id.rsplit("://").next().unwrap_or(id), list(settings)?);
-    views.retain(|view| view.id.starts_with(start));
-    match <[View; 1]>::try_from(views) {
-        Ok([view]) => Ok(view),
-        Err(views) => bail!("{} containers have an id that begins with {start:?}", views.len()),
+fn find(settings: &BuiltinSettings, id: &str) -> Result<ListedContainer> {
+    let (start, mut containers) = (id.rsplit("://").next().unwrap_or(id), Inventory::read(settings)?.containers);
+    containers.retain(|container| container.status.id.starts_with(start));
+    match <[_; 1]>::try_from(containers) {
+        Ok([container]) => Ok(container),
+        Err(containers) => bail!("{} containers have an id that begins with {start:?}", containers.len()),
     }
 }
 
 fn view(container: ListedContainer) -> View {
-    let ListedContainer { status, sandbox, pid, cgroup, bundle } = container;
+    let ListedContainer { status, sandbox, pid, cgroup, bundle, .. } = container;
     let label = |key: &str| status.labels.get(key).cloned().unwrap_or_default();
     let time = |nanoseconds: i64| Timestamp::from_nanosecond(nanoseconds.into()).ok().filter(|_| nanoseconds != 0);
     let (state, run) = (status.state(), status.metadata.clone().unwrap_or_default());
