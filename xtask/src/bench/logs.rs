@@ -139,13 +139,15 @@ fn write(run: &mut Run, transfer: &Transfer) -> Result<()> {
     let size = WRITTEN_MIB.min(transfer.mebibytes);
     let print = format!("dd if=/data/text bs=64k count={} status=none", size * 16);
     let timed = "time -a -o /dev/termination-log -f %e";
-    let script = format!("{timed} {print} | dd of=/data/copy bs=64k status=none; rm /data/copy; {timed} {print}");
+    let script =
+        format!("{timed} {print} | dd of=/data/copy bs=64k status=none; rm /data/copy; {timed} {print}; echo the end");
     let (mut times, mut floors) = (Vec::new(), Vec::new());
     for pod in ["writer-1", "writer-2", "writer-3"] {
         let log = finished(run, pod, &script)?;
+        // Rotation may have removed the beginning, and may have left the live file empty.
         let files = fs::read_dir(log.parent().context("a log has a directory")?)?;
-        let written = files.map(|file| Ok(file?.metadata()?.len())).sum::<Result<u64>>()?;
-        ensure!(written > (size * transfer.text.len()) as u64, "the log has only {written} bytes");
+        let ends_well = |file: fs::DirEntry| fs::read(file.path()).is_ok_and(|it| it.ends_with(b" F the end\n"));
+        ensure!(files.flatten().any(ends_well), "the log lacks its last line");
         let pod = run.cluster.api().get(&format!("{NAMESPACE}/pods/{pod}"))?;
         let message = text(&pod["status"]["containerStatuses"][0]["state"]["terminated"]["message"]);
         let (floor, time) = message.trim().split_once('\n').with_context(|| format!("the times are {message:?}"))?;

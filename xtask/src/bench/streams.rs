@@ -39,9 +39,10 @@ pub fn measure(run: &mut Run, size: usize) -> Result<()> {
         anyhow::Ok(fs::remove_file(copy)?)
     };
     let (what, before) = ("kubectl exec, input", run.agent_cpu()?);
-    let mut dd = kubectl(run, &["exec", "-i", SERVER, "--", "dd", "of=/data/copy", "bs=64k", "status=none"]);
-    dd.stdin(File::open(run.cluster.path(&shared("text")))?);
-    record(run, what, time_printing(run, dd, b"")?);
+    // containerd ends a session whose output closes, so the shell stays until the copy is made.
+    let mut cat = kubectl(run, &["exec", "-i", SERVER, "--", "sh", "-c", "cat >/data/copy && echo done"]);
+    cat.stdin(File::open(run.cluster.path(&shared("text")))?);
+    record(run, what, time_printing(run, cat, b"done\n")?);
     record_cpu(run, what, before, size, relay)?;
     check_copy(run)?;
 
