@@ -1,16 +1,11 @@
 //! How much room files take. A pod controls what is in its volumes, so no link is followed and no mount is entered.
 
-use std::{
-    collections::HashSet,
-    ffi::CStr,
-    os::fd::{BorrowedFd, OwnedFd},
-    path::Path,
-};
+use std::{collections::HashSet, ffi::CStr, os::fd::BorrowedFd, path::Path};
 
 use ferrolet_backend::{Timestamp, stats::FsStats};
 use ferrolet_storage::{During, FileError, Visitor, if_present, walk};
 use rustix::{
-    fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Statx, StatxAttributes, StatxFlags},
+    fs::{self, AtFlags, FileType, Mode, OFlags, Statx, StatxAttributes, StatxFlags},
     io::Errno,
 };
 
@@ -69,16 +64,6 @@ impl Tally {
         self.usage
     }
 
-    /// Counts an entry, unless it is a mount point.
-    fn visit(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<bool, Errno> {
-        let stat = stat(parent, name)?;
-        let is_own = !stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT);
-        if is_own {
-            self.count(&stat);
-        }
-        Ok(is_own)
-    }
-
     fn count(&mut self, stat: &Statx) {
         if stat.stx_nlink <= 1 || is_directory(stat) || self.linked.insert(stat.stx_ino) {
             self.usage.bytes += stat.stx_blocks * 512;
@@ -88,20 +73,11 @@ impl Tally {
 }
 
 impl Visitor for Tally {
-    fn enter(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<Option<OwnedFd>, Errno> {
-        let open = || fs::openat2(parent, name, DIRECTORY, Mode::empty(), ResolveFlags::NO_XDEV);
-        match self.visit(parent, name)?.then(open).transpose() {
-            // The pod has replaced it meanwhile.
-            Err(Errno::NOTDIR | Errno::LOOP | Errno::XDEV) => Ok(None),
-            opened => opened,
-        }
-    }
-
     fn leaf(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<(), Errno> {
-        self.visit(parent, name).map(drop)
-    }
-
-    fn leave(&mut self, _: BorrowedFd<'_>, _: &CStr) -> Result<(), Errno> {
+        let stat = stat(parent, name)?;
+        if !stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
+            self.count(&stat);
+        }
         Ok(())
     }
 }
@@ -118,7 +94,10 @@ fn is_directory(stat: &Statx) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::{fs, os::unix::fs::symlink};
+    use std::{
+        fs,
+        os::{fd::OwnedFd, unix::fs::symlink},
+    };
 
     use super::*;
 

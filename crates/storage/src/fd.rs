@@ -2,7 +2,7 @@
 //! meanwhile cannot lead them elsewhere.
 
 use std::{
-    ffi::CString,
+    ffi::CStr,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
 };
@@ -44,7 +44,7 @@ pub(crate) fn ensure_dir(dir: BorrowedFd<'_>, name: &str, mode: u32) -> Result<O
 }
 
 /// Visits each entry of a directory that has not been read through this descriptor before.
-pub(crate) fn each_entry(dir: BorrowedFd<'_>, visit: &mut dyn FnMut(CString, FileType) -> Result<()>) -> Result<()> {
+pub(crate) fn each_entry(dir: BorrowedFd<'_>, visit: &mut dyn FnMut(&CStr, FileType) -> Result<()>) -> Result<()> {
     let mut buffer = [std::mem::MaybeUninit::uninit(); 8192];
     let mut entries = RawDir::new(dir, &mut buffer);
     while let Some(entry) = entries.next() {
@@ -58,7 +58,7 @@ pub(crate) fn each_entry(dir: BorrowedFd<'_>, visit: &mut dyn FnMut(CString, Fil
             },
             known => known,
         };
-        visit(name.into(), kind)?;
+        visit(name, kind)?;
     }
     Ok(())
 }

@@ -14,6 +14,7 @@ mod layout;
 pub mod logs;
 mod mounts;
 mod ownership;
+mod parallel;
 mod paths;
 mod remove;
 mod sub_path;

@@ -1,7 +1,5 @@
 //! What a pod's volume mounts mean for any kind of storage.
 
-use std::path::PathBuf;
-
 use ferrolet_backend::{
     Error, OrEmpty, PodExt,
     api::{Container, Pod, Volume, VolumeMount},
@@ -47,16 +45,18 @@ pub fn nested_mount_points(pod: &Pod, volume: &str) -> Vec<String> {
     let ephemeral = pod.spec().ephemeral_containers.or_empty().iter().map(|container| &container.volume_mounts);
     let mut nested = Vec::new();
     for mounts in pod.declared_containers().map(|container| &container.volume_mounts).chain(ephemeral) {
-        // In path order, whatever lies inside a mount follows it directly.
-        let mut places: Vec<_> =
-            mounts.or_empty().iter().map(|mount| (clean_absolute(&mount.mount_path), mount.name == volume)).collect();
-        places.sort_unstable();
-        let mut enclosing: Vec<&(PathBuf, bool)> = Vec::new();
-        for entry @ (path, _) in &places {
-            while enclosing.pop_if(|(outer, _)| !path.starts_with(outer)).is_some() {}
-            let inside = enclosing.last().filter(|(outer, ours)| *ours && outer != path);
-            nested.extend(inside.and_then(|(outer, _)| path.strip_prefix(outer).ok()?.to_str()).map(str::to_owned));
-            enclosing.push(entry);
+        let own = mounts.or_empty().iter().filter(|mount| mount.name == volume);
+        for outer in own.map(|mount| clean_absolute(&mount.mount_path)) {
+            // This runs for each volume, so most mounts are ruled out before their paths are parsed.
+            let last = outer.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+            let near = mounts.or_empty().iter().filter(|mount| mount.mount_path.contains(last));
+            let places = near.map(|mount| clean_absolute(&mount.mount_path));
+            let mut inside: Vec<_> = places.filter(|place| place.starts_with(&outer) && *place != outer).collect();
+            // In path order, whatever lies inside a mount follows it directly.
+            inside.sort_unstable();
+            inside.dedup_by(|later, earlier| later.starts_with(earlier));
+            nested
+                .extend(inside.iter().filter_map(|place| place.strip_prefix(&outer).ok()?.to_str()).map(str::to_owned));
         }
     }
     nested.sort_unstable();

@@ -2,7 +2,7 @@
 
 use std::{
     ffi::CStr,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd},
     path::Path,
 };
 
@@ -15,8 +15,11 @@ use rustix::{
 use crate::{
     During, FileError, Result, descriptor_path,
     fd::{open_below, open_dir},
-    walk::{Visitor, walk},
+    parallel::walk_in_parallel,
+    walk::Visitor,
 };
+
+const SET_ID: u32 = 0o6000;
 
 /// A user or group id of the API as one of the system.
 pub(crate) fn system_id(id: i64) -> Result<u32> {
@@ -53,11 +56,11 @@ impl FsGroup {
     }
 
     /// Gives a volume and all in it to the group. Mounts within it are other volumes, and are left alone.
-    pub fn apply(mut self, volume: &Path) -> Result<()> {
+    pub fn apply(self, volume: &Path) -> Result<()> {
         let root = open_dir(volume).during("open", volume)?;
         // The root comes last, so that `owns_root` is false after an interrupted walk.
         root.try_clone()
-            .and_then(|root| walk(root, &mut self))
+            .and_then(|root| walk_in_parallel(root, self))
             .and_then(|()| Ok(self.take(root.as_fd())?))
             .during("apply fsGroup to", volume)
     }
@@ -68,11 +71,15 @@ impl FsGroup {
         if self.owns(&stat) {
             return Ok(());
         }
-        fs::chownat(file, c"", None, Some(self.gid), AtFlags::EMPTY_PATH)?;
-        match self.bits(&stat) {
-            0 => Ok(()),
-            bits => fs::chmod(descriptor_path(file), Mode::from_raw_mode(stat.st_mode | bits)),
+        if stat.st_gid != self.gid.as_raw() {
+            fs::chownat(file, c"", None, Some(self.gid), AtFlags::EMPTY_PATH)?;
         }
+        // A change of group clears a file's set-id bits, which the stock kubelet puts back.
+        let mode = stat.st_mode | self.bits(&stat);
+        if mode == stat.st_mode && mode & SET_ID == 0 {
+            return Ok(());
+        }
+        fs::chmod(descriptor_path(file), Mode::from_raw_mode(mode))
     }
 
     fn owns(self, stat: &Stat) -> bool {
@@ -88,23 +95,15 @@ impl FsGroup {
     }
 }
 
-fn unless_mounted(opened: Result<OwnedFd, Errno>) -> Result<Option<OwnedFd>, Errno> {
-    match opened {
-        Err(Errno::XDEV) => Ok(None),
-        other => other.map(Some),
-    }
-}
-
 impl Visitor for FsGroup {
-    fn enter(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<Option<OwnedFd>, Errno> {
-        unless_mounted(open_below(parent, name, OFlags::DIRECTORY))
-    }
-
     fn leaf(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<(), Errno> {
-        unless_mounted(open_below(parent, name, OFlags::PATH))?.map_or(Ok(()), |file| self.take(file.as_fd()))
-    }
-
-    fn leave(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<(), Errno> {
-        self.leaf(parent, name)
+        // Most volumes have had their group since an earlier pod, and then one call for each file is enough.
+        if self.owns(&fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT)?) {
+            return Ok(());
+        }
+        match open_below(parent, name, OFlags::PATH) {
+            Err(Errno::XDEV) => Ok(()),
+            file => self.take(file?.as_fd()),
+        }
     }
 }

@@ -19,6 +19,7 @@ use crate::{
     During, FileError, Result, descriptor_path,
     fd::{open_below, open_dir},
     if_present,
+    parallel::walk_in_parallel,
     walk::{Visitor, named, walk},
 };
 
@@ -37,17 +38,29 @@ pub fn remove_tree(path: &Path) -> Result<()> {
 }
 
 pub(crate) fn remove_entry(parent: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
-    match Remover.leaf(parent, name) {
+    let (mut hasty, mut thorough) = (Remover { skips_full: true }, Remover { skips_full: false });
+    match thorough.leaf(parent, name) {
         Err(Errno::ISDIR) => {}
         outcome => return named(name, outcome),
     }
-    if let Some(dir) = named(name, Remover.enter(parent, name))? {
-        walk(dir, &mut Remover)?;
+    if let Some(dir) = named(name, hasty.enter(parent, name))? {
+        walk_in_parallel(dir, hasty)?;
     }
-    named(name, Remover.leave(parent, name))
+    match thorough.leave(parent, name) {
+        Err(Errno::NOTEMPTY | Errno::EXIST) => {}
+        outcome => return named(name, outcome),
+    }
+    if let Some(dir) = named(name, thorough.enter(parent, name))? {
+        walk(dir, &mut thorough)?;
+    }
+    named(name, thorough.leave(parent, name))
 }
 
-struct Remover;
+#[derive(Clone, Copy)]
+struct Remover {
+    /// Leaves a directory that another thread is still emptying to a second walk.
+    skips_full: bool,
+}
 
 impl Visitor for Remover {
     fn enter(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<Option<OwnedFd>, Errno> {
@@ -64,6 +77,9 @@ impl Visitor for Remover {
     }
 
     fn leave(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<(), Errno> {
-        fs::unlinkat(parent, name, AtFlags::REMOVEDIR)
+        match fs::unlinkat(parent, name, AtFlags::REMOVEDIR) {
+            Err(Errno::NOTEMPTY | Errno::EXIST) if self.skips_full => Ok(()),
+            outcome => outcome,
+        }
     }
 }

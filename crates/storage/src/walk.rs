@@ -11,16 +11,28 @@ use rustix::{
     io::Errno,
 };
 
-use crate::{fd::each_entry, if_present};
+use crate::{
+    fd::{each_entry, open_below},
+    if_present,
+};
 
 /// What a walk does. An entry that vanishes meanwhile (`ENOENT`) is passed over.
 pub trait Visitor {
-    /// Opens a directory to walk it, or passes it over.
-    fn enter(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<Option<OwnedFd>, Errno>;
+    /// Opens a directory to walk it, or passes it over: by default a mount point, or what a pod has put in its place.
+    fn enter(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<Option<OwnedFd>, Errno> {
+        match open_below(parent, name, OFlags::DIRECTORY) {
+            Err(Errno::XDEV | Errno::NOTDIR | Errno::LOOP) => Ok(None),
+            opened => opened.map(Some),
+        }
+    }
+
     /// Visits anything but a directory.
     fn leaf(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<(), Errno>;
-    /// Visits a directory after all that it holds.
-    fn leave(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<(), Errno>;
+
+    /// Visits a directory after all that it holds, by default as a leaf.
+    fn leave(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<(), Errno> {
+        self.leaf(parent, name)
+    }
 }
 
 /// A directory above the current one.
@@ -60,10 +72,10 @@ fn visit_leaves(dir: BorrowedFd<'_>, visitor: &mut dyn Visitor) -> io::Result<Ve
     let (mut directories, mut outcome) = (Vec::new(), Ok(()));
     let listed = each_entry(dir, &mut |name, kind| {
         if kind == FileType::Directory {
-            directories.push(name);
+            directories.push(name.into());
             return Ok(());
         }
-        outcome = named(&name, visitor.leaf(dir, &name));
+        outcome = named(name, visitor.leaf(dir, name));
         if outcome.is_ok() { Ok(()) } else { Err(Errno::CANCELED) }
     });
     outcome?;
@@ -97,7 +109,7 @@ mod tests {
 
     impl Visitor for Vanishing {
         fn enter(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<Option<OwnedFd>, Errno> {
-            let opened = crate::fd::open_below(parent, name, OFlags::DIRECTORY)?;
+            let opened = open_below(parent, name, OFlags::DIRECTORY)?;
             fs::unlinkat(parent, name, fs::AtFlags::REMOVEDIR).map(|()| Some(opened))
         }
 

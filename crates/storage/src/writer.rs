@@ -131,9 +131,9 @@ impl Writer<'_> {
         let mut missing: BTreeSet<&str> = payload.keys().filter_map(|path| path.first().copied()).collect();
         let mut stale = Vec::new();
         each_entry(self.root, &mut |name, kind| {
-            let wanted = *name == *DATA || *name == *version || name.to_str().is_ok_and(|name| missing.remove(name));
-            if !wanted && (kind == FileType::Symlink || name.as_bytes().starts_with(b"..")) {
-                stale.push(name);
+            let wanted = name == DATA || name == version || name.to_str().is_ok_and(|name| missing.remove(name));
+            if !wanted && (kind == FileType::Symlink || name.to_bytes().starts_with(b"..")) {
+                stale.push(name.to_owned());
             }
             Ok(())
         })?;
@@ -177,10 +177,6 @@ impl Writer<'_> {
 struct FileCount(usize);
 
 impl Visitor for FileCount {
-    fn enter(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<Option<OwnedFd>, Errno> {
-        open_below(parent, name, OFlags::DIRECTORY).map(Some)
-    }
-
     fn leaf(&mut self, _parent: BorrowedFd<'_>, _name: &CStr) -> Result<(), Errno> {
         self.0 += 1;
         Ok(())

@@ -87,6 +87,24 @@ fn fs_group_adds_access_and_follows_no_link() {
 }
 
 #[test]
+fn a_tree_of_thousands_of_files_gets_its_group_and_is_removed() {
+    let group = json!({"fsGroup": rustix::process::getgid().as_raw()});
+    let group = FsGroup::of(&pod(json!({"containers": [], "securityContext": group}))).unwrap().unwrap();
+    let scratch = tempdir().unwrap();
+    let root = scratch.path().join("volume");
+    let paths = Vec::from_iter((0..2000).map(|n| root.join(format!("{}/{}/{n}", n % 3, n % 7))));
+    for path in &paths {
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        let created = std::fs::File::create(path).unwrap();
+        rustix::fs::fchmod(created, rustix::fs::Mode::from_raw_mode(0o4500)).unwrap();
+    }
+    group.apply(&root).unwrap();
+    assert!(paths.into_iter().all(|path| mode(path) == 0o4760));
+    ferrolet_storage::remove_tree(&root).unwrap();
+    assert!(!root.exists());
+}
+
+#[test]
 fn only_mounts_directly_inside_a_volume_are_nested() {
     let mounts = [("v", "/etc/app/"), ("a", "/etc/app/x/y"), ("b", "/etc/app/x/y/z"), ("c", "/etc/app/../apple")];
     let mounts = mounts.map(|(name, path)| json!({"name": name, "mountPath": path}));
