@@ -11,6 +11,7 @@ use crate::{
     Budget, Placement,
     downward::{self, NodeLimits},
     expand,
+    services::Links,
     source::{Found, Kind, Source},
 };
 
@@ -39,24 +40,33 @@ pub(crate) struct Inputs<'a> {
     pub container: &'a Container,
     pub placement: &'a Placement,
     pub found: &'a Found,
-    pub services: &'a BTreeMap<String, String>,
+    pub services: Links,
     /// The command line and sub-paths can refer to these, but other variables cannot (`GenerateRunContainerOptions`).
     pub devices: &'a BTreeMap<String, String>,
 }
 
 impl Inputs<'_> {
-    pub(crate) fn process(&self) -> Result<Process, String> {
+    pub(crate) fn process(self) -> Result<Process, String> {
         let budget = &mut Budget::default();
         let env = self.environment(budget)?;
+        let own_or_service = |name: &str| env.get(name).or_else(|| self.services.get(name));
+        let lookup = |name: &str| own_or_service(name).or(self.devices.get(name).map(String::as_bytes));
         let mut words = |words: &[String]| -> Result<Vec<String>, String> {
-            words.iter().map(|word| expand_text(word, &mut |name| env.get(name), budget)).collect()
+            words.iter().map(|word| expand_text(word, &mut |name| lookup(name), budget)).collect()
         };
         let (command, args) = (words(self.container.command.or_empty())?, words(self.container.args.or_empty())?);
         let mounts = self.container.volume_mounts.or_empty();
-        let sub_paths = mounts.iter().map(|mount| sub_path(mount, &env, budget)).collect::<Result<_, _>>()?;
-        Ok(Process { command, args, env: env.variables, sub_paths })
+        let sub_paths = mounts.iter().map(|mount| sub_path(mount, &lookup, budget)).collect::<Result<_, _>>()?;
+
+        let mut devices = self.devices.clone();
+        devices.retain(|name, _| own_or_service(name).is_none());
+        let Environment { variables: mut env, positions } = env;
+        let services = self.services.into_variables().into_iter().filter(|(name, _)| !positions.contains_key(name));
+        env.extend(services.chain(devices).map(|(name, value)| (name, value.into_bytes())));
+        Ok(Process { command, args, env, sub_paths })
     }
 
+    /// The variables that the container declares.
     fn environment(&self, budget: &mut Budget) -> Result<Environment, String> {
         let mut env = Environment::default();
         for from in self.container.env_from.or_empty() {
@@ -74,16 +84,9 @@ impl Inputs<'_> {
                     Some(value) => budget.spend(value.len()).map(|()| value),
                     None => continue,
                 },
-                (text, _) => {
-                    expand(text, &mut |name| env.get(name).or(self.services.get(name).map(String::as_bytes)), budget)
-                }
+                (text, _) => expand(text, &mut |name| env.get(name).or_else(|| self.services.get(name)), budget),
             };
             env.set(variable.name.clone(), value.map_err(|error| error.to_string())?);
-        }
-        for (name, value) in self.services.iter().chain(self.devices) {
-            if env.get(name).is_none() {
-                env.set(name.clone(), value.clone().into_bytes());
-            }
         }
         Ok(env)
     }
@@ -141,13 +144,17 @@ fn expand_text<'a>(
 }
 
 /// An empty variable would widen the mount to its parent, so it is an error (`ExpandContainerVolumeMounts`).
-fn sub_path(mount: &VolumeMount, env: &Environment, budget: &mut Budget) -> Result<String, String> {
+fn sub_path<'a>(
+    mount: &VolumeMount,
+    variable: &dyn Fn(&str) -> Option<&'a [u8]>,
+    budget: &mut Budget,
+) -> Result<String, String> {
     let Some(expression) = mount.sub_path_expr.as_deref().filter(|expression| !expression.is_empty()) else {
         return Ok(mount.sub_path.clone().unwrap_or_default());
     };
     let mut missing = BTreeSet::new();
     let mut lookup = |name: &str| {
-        let value = env.get(name).filter(|value| !value.is_empty());
+        let value = variable(name).filter(|value| !value.is_empty());
         missing.extend(value.is_none().then(|| name.to_owned()));
         value
     };
@@ -157,6 +164,7 @@ fn sub_path(mount: &VolumeMount, env: &Environment, budget: &mut Budget) -> Resu
 
 #[cfg(test)]
 mod tests {
+    use ferrolet_api::ServiceAddress;
     use proptest::prelude::*;
     use serde_json::{Value, json};
 
@@ -170,9 +178,10 @@ mod tests {
     fn process_with(mut container: Value, devices: &BTreeMap<String, String>) -> Result<Process, String> {
         container["name"] = json!("app");
         let pod = pod(json!({"containers": [container]}));
-        let services = [("DB_HOST".into(), "10.0.0.9".into())].into();
+        let database = ServiceAddress { name: "db".into(), cluster_ip: "10.0.0.9".into(), ports: Vec::new() };
+        let services = Links::of(&[database.into()]);
         let (container, placement) = (&pod.containers()[0], &Placement::default());
-        Inputs { pod: &pod, container, placement, found: &found(), services: &services, devices }.process()
+        Inputs { pod: &pod, container, placement, found: &found(), services, devices }.process()
     }
 
     fn lines(process: &Process) -> Vec<String> {
@@ -188,7 +197,7 @@ mod tests {
                 {"secretRef": {"name": "settings", "optional": true}},
             ],
             "env": [
-                {"name": "EARLY", "value": "$(color) $(LATE) $(DB_HOST)"},
+                {"name": "EARLY", "value": "$(color) $(LATE) $(DB_SERVICE_HOST)"},
                 {"name": "color", "value": "dark-$(color)"},
                 {"name": "LATE", "valueFrom": {"configMapKeyRef": {"name": "settings", "key": "raw"}}},
                 {"name": "color", "valueFrom": {"secretKeyRef": {"name": "login", "key": "no", "optional": true}}},
@@ -196,7 +205,7 @@ mod tests {
                 {"name": "BARE"},
             ],
             "command": ["run", "$(LATE)"],
-            "args": ["$(DB_HOST):$(color)", "$$(POD)"],
+            "args": ["$(DB_SERVICE_HOST):$(color)", "$$(POD)"],
             "volumeMounts": [
                 {"name": "v", "mountPath": "/a"},
                 {"name": "v", "mountPath": "/b", "subPath": "$(POD)"},
@@ -212,7 +221,7 @@ mod tests {
             "LATE=$(color)",
             "POD=web",
             "BARE=",
-            "DB_HOST=10.0.0.9",
+            "DB_SERVICE_HOST=10.0.0.9",
         ];
         assert_eq!(lines(&process), expected);
         assert_eq!(process.command, ["run", "$(color)"]);
@@ -222,14 +231,14 @@ mod tests {
 
     #[test]
     fn the_variables_of_devices_come_last_and_reach_the_command_line() {
-        let devices = ["GPU", "OWN", "DB_HOST"].map(|name| (name.to_owned(), "device".to_owned())).into();
+        let devices = ["GPU", "OWN", "DB_SERVICE_HOST"].map(|name| (name.to_owned(), "device".to_owned())).into();
         let container = json!({
             "env": [{"name": "OWN", "value": "own $(GPU)"}],
             "args": ["$(GPU)", "$(OWN)", "$$(GPU)"],
             "volumeMounts": [{"name": "v", "mountPath": "/a", "subPathExpr": "$(GPU)"}],
         });
         let process = process_with(container, &devices).unwrap();
-        assert_eq!(lines(&process), ["OWN=own $(GPU)", "DB_HOST=10.0.0.9", "GPU=device"]);
+        assert_eq!(lines(&process), ["OWN=own $(GPU)", "DB_SERVICE_HOST=10.0.0.9", "GPU=device"]);
         assert_eq!(process.args, ["device", "own $(GPU)", "$(GPU)"]);
         assert_eq!(process.sub_paths, ["device"]);
     }
@@ -270,12 +279,12 @@ mod tests {
 
         #[test]
         fn each_name_appears_once_with_its_last_value(
-            declared in prop::collection::vec(("A|B|C|DB_HOST", "[a-z]{0,3}"), 0..8),
+            declared in prop::collection::vec(("A|B|C|DB_SERVICE_HOST", "[a-z]{0,3}"), 0..8),
         ) {
             let env: Vec<_> = declared.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
             let mut actual = process(json!({"env": env})).unwrap().env;
             actual.sort();
-            let mut expected = BTreeMap::from([("DB_HOST".to_owned(), b"10.0.0.9".to_vec())]);
+            let mut expected = BTreeMap::from([("DB_SERVICE_HOST".to_owned(), b"10.0.0.9".to_vec())]);
             expected.extend(declared.into_iter().map(|(name, value)| (name, value.into_bytes())));
             prop_assert_eq!(actual, Vec::from_iter(expected));
         }

@@ -127,7 +127,7 @@ impl Resolver {
             };
         }
         let process = references.fetch_all().await.and_then(|found| {
-            let services = &services::variables(&visible);
+            let services = services::Links::of(&visible);
             env::Inputs { pod, container, placement, found: &found, services, devices }.process()
         });
         process.map_err(|message| Error::waiting("CreateContainerConfigError", message))

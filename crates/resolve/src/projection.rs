@@ -115,12 +115,12 @@ impl<'a> Projection<'a> {
                     let Some(object) = found.get(*source).map_err(Error::failed)? else { continue };
                     if items.is_empty() {
                         for (key, value) in object.files() {
-                            add(key, Bytes::copy_from_slice(value), None, None)?;
+                            add(key, value, None, None)?;
                         }
                     }
                     for item in *items {
-                        match object.file(&item.key) {
-                            Some(value) => add(&item.path, Bytes::copy_from_slice(value), item.mode, None)?,
+                        match object.shared_file(&item.key) {
+                            Some(value) => add(&item.path, value, item.mode, None)?,
                             None if source.optional => {}
                             None => return Err(missing_key(source.kind, &item.key)),
                         }
@@ -240,6 +240,14 @@ mod tests {
             let files = Projection::of(&volume).unwrap().files(&Pod::default(), NodeLimits::default(), &found, &[]);
             assert_eq!(files.map(|files| files.len()), expected);
         }
+    }
+
+    #[test]
+    fn files_are_not_copies_of_their_object() {
+        let (found, volume) = (found(), object(json!({"name": "v", "configMap": {"name": "settings"}})));
+        let files = || Projection::of(&volume).unwrap().files(&Pod::default(), NodeLimits::default(), &found, &[]);
+        let (one, other) = (files().unwrap(), files().unwrap());
+        assert_eq!(one[0].data.as_ptr(), other[0].data.as_ptr());
     }
 
     #[test]

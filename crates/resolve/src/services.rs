@@ -1,32 +1,55 @@
 //! The variables that tell a container where services are (`envvars.FromServices`).
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use ferrolet_api::{ServiceAddress, ServiceAddressPort};
 
-/// The variables of these services. Where two have one name, the later wins.
-pub(crate) fn variables(services: &[Arc<ServiceAddress>]) -> BTreeMap<String, String> {
-    let mut variables = BTreeMap::new();
-    for service in services {
-        let (prefix, ip) = (shouted(&service.name), &service.cluster_ip);
-        let mut set = |suffix: &str, value: String| variables.insert(format!("{prefix}_{suffix}"), value);
-        set("SERVICE_HOST", ip.clone());
-        if let Some(first) = service.ports.first() {
-            set("SERVICE_PORT", first.port.to_string());
-            set("PORT", url(ip, first));
-        }
-        for port in &service.ports {
-            if let Some(name) = port.name.as_deref().filter(|name| !name.is_empty()) {
-                set(&format!("SERVICE_PORT_{}", shouted(name)), port.port.to_string());
+/// Variables by name. A large namespace has tens of thousands, so each is made once and then only moved.
+pub(crate) struct Links(Vec<(String, String)>);
+
+impl Links {
+    /// Where two variables have one name, the later wins.
+    pub(crate) fn of(services: &[Arc<ServiceAddress>]) -> Self {
+        let mut variables = Vec::new();
+        for service in services {
+            let (prefix, ip) = (shouted(&service.name), &service.cluster_ip);
+            let mut set = |name: [&str; 3], value: String| variables.push((name.concat(), value));
+            set([&prefix, "_SERVICE_HOST", ""], ip.clone());
+            if let Some(first) = service.ports.first() {
+                set([&prefix, "_SERVICE_PORT", ""], first.port.to_string());
+                set([&prefix, "_PORT", ""], url(ip, first));
             }
-            let link = format!("PORT_{}_{}", port.port, port.protocol);
-            set(&link, url(ip, port));
-            set(&format!("{link}_PROTO"), port.protocol.to_ascii_lowercase());
-            set(&format!("{link}_PORT"), port.port.to_string());
-            set(&format!("{link}_ADDR"), ip.clone());
+            for port in &service.ports {
+                let number = port.port.to_string();
+                if let Some(name) = port.name.as_deref().filter(|name| !name.is_empty()) {
+                    set([&prefix, "_SERVICE_PORT_", &shouted(name)], number.clone());
+                }
+                let link = ["_PORT_", &number, "_", &port.protocol].concat();
+                set([&prefix, &link, ""], url(ip, port));
+                set([&prefix, &link, "_ADDR"], ip.clone());
+                set([&prefix, &link, "_PORT"], number);
+                set([&prefix, &link, "_PROTO"], port.protocol.to_ascii_lowercase());
+            }
         }
+        variables.sort_by(|one, other| one.0.cmp(&other.0));
+        variables.dedup_by(|later, earlier| {
+            let same = later.0 == earlier.0;
+            if same {
+                std::mem::swap(later, earlier);
+            }
+            same
+        });
+        Self(variables)
     }
-    variables
+
+    pub(crate) fn get(&self, name: &str) -> Option<&[u8]> {
+        let place = self.0.binary_search_by(|(known, _)| known.as_str().cmp(name)).ok()?;
+        Some(self.0[place].1.as_bytes())
+    }
+
+    pub(crate) fn into_variables(self) -> Vec<(String, String)> {
+        self.0
+    }
 }
 
 fn shouted(name: &str) -> String {
@@ -34,8 +57,8 @@ fn shouted(name: &str) -> String {
 }
 
 fn url(ip: &str, port: &ServiceAddressPort) -> String {
-    let host = if ip.contains(':') { format!("[{ip}]") } else { ip.to_owned() };
-    format!("{}://{host}:{}", port.protocol.to_ascii_lowercase(), port.port)
+    let (open, close) = if ip.contains(':') { ("://[", "]:") } else { ("://", ":") };
+    [&port.protocol.to_ascii_lowercase(), open, ip, close, &port.port.to_string()].concat()
 }
 
 #[cfg(test)]
@@ -46,10 +69,20 @@ mod tests {
     use crate::testing::object;
 
     #[test]
+    fn the_later_of_two_variables_with_one_name_wins() {
+        let service = |name: &str, ip: &str| {
+            Arc::new(ServiceAddress { name: name.into(), cluster_ip: ip.into(), ports: object(json!([{"port": 80}])) })
+        };
+        let links = Links::of(&[service("db", "10.0.0.1"), service("db-service", "10.0.0.2")]);
+        assert_eq!(links.get("DB_SERVICE_PORT"), Some(&b"tcp://10.0.0.2:80"[..]));
+        assert_eq!(links.into_variables().len(), 13);
+    }
+
+    #[test]
     fn names_every_port() {
         let ports = object(json!([{"name": "dns-udp", "port": 53, "protocol": "UDP"}, {"port": 80}]));
         let service = Arc::new(ServiceAddress { name: "my-dns".into(), cluster_ip: "fd00::a".into(), ports });
-        let lines: Vec<_> = variables(&[service]).iter().map(|(key, value)| format!("{key}={value}")).collect();
+        let lines: Vec<_> = Links::of(&[service]).0.iter().map(|(key, value)| format!("{key}={value}")).collect();
         let expected = [
             "MY_DNS_PORT=udp://[fd00::a]:53",
             "MY_DNS_PORT_53_UDP=udp://[fd00::a]:53",

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use bytes::Bytes;
 use ferrolet_backend::api::{ConfigMap, Secret};
 
 /// The two kinds of object that a pod takes values from.
@@ -49,8 +50,18 @@ impl Object {
         }
     }
 
-    /// One of [`Self::files`].
-    pub(crate) fn file(&self, key: &str) -> Option<&[u8]> {
+    /// One of [`Self::files`], without a copy: a hundred pods may be writing it at once.
+    pub(crate) fn shared_file(&self, key: &str) -> Option<Bytes> {
+        struct Value(Object, Box<str>);
+        impl AsRef<[u8]> for Value {
+            fn as_ref(&self) -> &[u8] {
+                self.0.file(&self.1).unwrap_or_default()
+            }
+        }
+        self.file(key).map(|_| Bytes::from_owner(Value(self.clone(), key.into())))
+    }
+
+    fn file(&self, key: &str) -> Option<&[u8]> {
         let binary = match self {
             Self::ConfigMap(map) => map.binary_data.as_ref().and_then(|data| data.get(key)),
             Self::Secret(_) => None,
@@ -59,12 +70,12 @@ impl Object {
     }
 
     /// What files can be made of.
-    pub(crate) fn files(&self) -> BTreeMap<&str, &[u8]> {
-        let mut files = self.variables();
+    pub(crate) fn files(&self) -> impl Iterator<Item = (&str, Bytes)> {
+        let mut keys: Vec<&str> = self.variables().into_keys().collect();
         if let Self::ConfigMap(map) = self {
-            files.extend(map.binary_data.iter().flatten().map(|(key, bytes)| (&**key, &*bytes.0)));
+            keys.extend(map.binary_data.iter().flatten().map(|(key, _)| &**key));
         }
-        files
+        keys.into_iter().filter_map(|key| Some((key, self.shared_file(key)?)))
     }
 }
 
