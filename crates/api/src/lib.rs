@@ -32,7 +32,7 @@ pub use self::{
     client::{Client, ClientOptions},
     connect::{read_kubeconfig, transport_for},
     error::Error,
-    events::{Recorder, RecorderOptions, Subject},
+    events::{Recorder, RecorderOptions, Revisions, Subject},
     feeds::{Feeds, Json},
     limit::Limiter,
     objects::{Objects, Tracked},

@@ -6,10 +6,13 @@ use ferrolet_api::{Recorder, Subject};
 use ferrolet_backend::api::Pod;
 use ferrolet_formats::prometheus::Page;
 use ferrolet_heartbeat::NodeHandle;
-use ferrolet_rules::stop::{Failure, Stop};
+use ferrolet_rules::{
+    stop::{Failure, Stop},
+    timeline::Account,
+};
 use futures_util::{StreamExt, stream::BoxStream};
 
-use crate::shared::Shared;
+use crate::{shared::Shared, trace};
 
 /// A handle on a node.
 #[derive(Clone)]
@@ -58,6 +61,13 @@ impl NodeControl {
             Some((cell.upgrade()?.with_status(), (reports, cell)))
         });
         statuses.boxed()
+    }
+
+    /// The pod of this name with its status, and what else the node can tell of it if it
+    /// [`explains`](crate::NodeSettings::explains). Of two, it is the one that is still wanted.
+    pub fn account(&self, namespace: &str, name: &str) -> Option<(Arc<Pod>, Account)> {
+        let cell = self.0.pods.named(namespace, name).into_iter().min_by_key(|cell| cell.wish.borrow().removed)?;
+        Some((cell.with_status(), trace::account(&cell)))
     }
 
     /// Stops a pod by the node's choice, within `grace` if that is shorter than its own period. It is unready at once

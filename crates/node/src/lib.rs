@@ -85,6 +85,7 @@ mod pods;
 mod provider;
 mod settings;
 mod shared;
+mod trace;
 mod virtual_node;
 
 pub use clap;

@@ -9,7 +9,7 @@ use ferrolet_backend::{
     api::{ContainerState, PodStatus},
 };
 use ferrolet_formats::prometheus::{Histogram, Kind, Page};
-use ferrolet_rules::{lifecycle::Action, status::container_statuses};
+use ferrolet_rules::{lifecycle::Action, status::container_statuses, timeline::Stage};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -21,19 +21,23 @@ const START_BOUNDS: &[f64] = &[
     600.0, 900.0, 1200.0, 1800.0, 2700.0, 3600.0,
 ];
 
+const STAGE_BOUNDS: &[f64] =
+    &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0];
+
 /// A family of histograms.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Timing {
     PodStart,
     PodStartWithoutPulls,
     PodStartInAll,
+    Stage,
     Step,
     Cgroup,
     Look,
 }
 
 impl Timing {
-    const ALL: [(Self, &str, &str); 6] = [
+    const ALL: [(Self, &str, &str); 7] = [
         (Self::PodStart, "kubelet_pod_start_duration_seconds", "From the node's first sight of a pod until it runs."),
         (
             Self::PodStartWithoutPulls,
@@ -41,6 +45,7 @@ impl Timing {
             "From a pod's creation until it runs, less its pulls, for pods without init containers.",
         ),
         (Self::PodStartInAll, "kubelet_pod_start_total_duration_seconds", "From a pod's creation until it runs."),
+        (Self::Stage, "ferrolet_pod_start_stage_duration_seconds", "How long one stage of a pod's start took."),
         (Self::Step, "kubelet_pod_worker_duration_seconds", "How long one step in a pod's life took."),
         (Self::Cgroup, "kubelet_cgroup_manager_duration_seconds", "How long it took to prepare or release a pod."),
         (
@@ -53,6 +58,7 @@ impl Timing {
     fn bounds(self) -> &'static [f64] {
         match self {
             Self::PodStart | Self::PodStartWithoutPulls | Self::PodStartInAll => START_BOUNDS,
+            Self::Stage => STAGE_BOUNDS,
             Self::Step | Self::Cgroup | Self::Look => Histogram::DEFAULT_BOUNDS,
         }
     }
@@ -64,7 +70,7 @@ pub(crate) struct Metrics(Option<Box<Mutex<Counts>>>);
 #[derive(Default)]
 struct Counts {
     version: String,
-    /// With the `operation_type`, if the family has one.
+    /// With the `operation_type` or the `stage`, if the family has one.
     timings: BTreeMap<(Timing, Option<&'static str>), Histogram>,
     evictions: BTreeMap<&'static str, u64>,
     sources: Vec<Source>,
@@ -160,6 +166,10 @@ impl Metrics {
         self.time(Timing::Look, None, begun.elapsed());
     }
 
+    pub fn staged(&self, stage: Stage, took: Duration) {
+        self.time(Timing::Stage, Some(stage.name()), took);
+    }
+
     fn stepped(&self, pod: &PodCell, kind: StepKind, begun: Instant) {
         match kind {
             StepKind::Work(operation) => self.time(Timing::Step, Some(operation), begun.elapsed()),
@@ -243,8 +253,9 @@ impl Counts {
             .sample(&[("git_version", &self.version), ("major", major), ("minor", minor)], 1_u64);
         for (timing, name, help) in Timing::ALL {
             let mut family = page.family(name, Kind::Histogram, help);
+            let label = if timing == Timing::Stage { "stage" } else { "operation_type" };
             for ((_, operation), histogram) in self.timings.iter().filter(|((other, _), _)| *other == timing) {
-                family.histogram(operation.map(|operation| ("operation_type", operation)).as_slice(), histogram);
+                family.histogram(operation.map(|operation| (label, operation)).as_slice(), histogram);
             }
         }
         let mut family = page.family("kubelet_evictions", Kind::Counter, "Pods that the node has evicted.");

@@ -21,6 +21,7 @@ use crate::{
     metrics::Metrics,
     pods::{self, Directory},
     shared::{Ear, Shared},
+    trace,
 };
 
 /// What runs a node's pods.
@@ -114,24 +115,28 @@ impl Node {
         let metrics = Metrics::new(server.is_some(), &settings.heartbeat.kubelet_version);
         let heartbeat = Heartbeat::new(client.clone(), recorder.clone(), backend.node(), settings.heartbeat);
         let usual_poll_period = Duration::from_secs(if matches!(backend, Backend::Pods(_)) { 5 } else { 1 });
-        let shared = Arc::new(Shared {
-            name,
-            backend,
-            capabilities: OnceLock::new(),
-            resolver: Resolver::new(client.clone(), recorder.clone(), settings.resolver),
-            client,
-            recorder,
-            node: heartbeat.handle(),
-            pods: Default::default(),
-            metrics,
-            ledger: Default::default(),
-            room: Default::default(),
-            pulls: PullQueue::new(settings.pulls),
-            creating: Default::default(),
-            clock: settings.clock,
-            resync_period: settings.resync_period,
-            poll_period: settings.poll_period.unwrap_or(usual_poll_period),
-            backend_timeout: settings.backend_timeout,
+        let shared = Arc::new_cyclic(|shared| {
+            let recorder = if settings.explains { trace::overhearing(recorder, shared.clone()) } else { recorder };
+            Shared {
+                name,
+                backend,
+                capabilities: OnceLock::new(),
+                resolver: Resolver::new(client.clone(), recorder.clone(), settings.resolver),
+                client,
+                recorder,
+                explains: settings.explains,
+                node: heartbeat.handle(),
+                pods: Default::default(),
+                metrics,
+                ledger: Default::default(),
+                room: Default::default(),
+                pulls: PullQueue::new(settings.pulls),
+                creating: Default::default(),
+                clock: settings.clock,
+                resync_period: settings.resync_period,
+                poll_period: settings.poll_period.unwrap_or(usual_poll_period),
+                backend_timeout: settings.backend_timeout,
+            }
         });
         Self { shared, heartbeat, server: server.map(Box::new), static_sources: settings.static_sources }
     }

@@ -18,6 +18,9 @@ pub struct NodeSettings {
     pub events: RecorderOptions,
     /// Where events go if the node has no client.
     pub local_recorder: Recorder,
+    /// Whether the node times the stages of each pod's start, for `ferrolet explain` and `/metrics`. That costs one more
+    /// event for each pod.
+    pub explains: bool,
     /// Token lifetimes and registry logins.
     pub resolver: ResolverSettings,
     /// How many images are pulled, and how fast.
@@ -42,6 +45,7 @@ impl NodeSettings {
             heartbeat: HeartbeatSettings::new(name),
             events: RecorderOptions::default(),
             local_recorder: Recorder::disabled(),
+            explains: false,
             resolver: ResolverSettings::default(),
             pulls: PullSettings::default(),
             resync_period: Duration::from_secs(60),

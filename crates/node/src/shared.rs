@@ -22,6 +22,7 @@ pub(crate) struct Shared {
     pub capabilities: OnceLock<Arc<Capabilities>>,
     pub client: Option<Client>,
     pub recorder: Recorder,
+    pub explains: bool,
     pub resolver: Resolver,
     pub node: NodeHandle,
     pub pods: PodTable,

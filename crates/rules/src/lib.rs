@@ -13,3 +13,4 @@ pub mod stop;
 #[cfg(test)]
 mod testing;
 pub mod time;
+pub mod timeline;

@@ -30,6 +30,13 @@ pub(super) struct Series {
     pub count: u32,
 }
 
+impl Series {
+    fn after(newest: &mut Timestamp, time: Timestamp) -> Self {
+        *newest = time.max(newest.checked_add(Duration::from_nanos(1)).unwrap_or(time));
+        Self { began: *newest, count: 0 }
+    }
+}
+
 struct Similar {
     messages: Vec<u64>,
     last_seen: Instant,
@@ -56,13 +63,16 @@ impl Correlator {
             event.message.insert_str(0, "(combined from similar events): ");
             key = similar_key;
         }
-        let series = self.series.entry(key, || {
-            let after_newest = self.newest_series.checked_add(Duration::from_nanos(1)).unwrap_or(event.time);
-            self.newest_series = event.time.max(after_newest);
-            Series { began: self.newest_series, count: 0 }
-        });
+        let series = self.series.entry(key, || Series::after(&mut self.newest_series, event.time));
         series.count = series.count.saturating_add(1);
         self.budgets.entry(budget_key, Bucket::full).take(SPAM_LIMIT).is_ok().then_some(*series)
+    }
+
+    /// Counts `event` into a series that its caller keeps.
+    pub fn revise(&mut self, event: &Event, series: &mut Option<Series>) -> Series {
+        let series = series.get_or_insert_with(|| Series::after(&mut self.newest_series, event.time));
+        series.count = series.count.saturating_add(1);
+        *series
     }
 
     fn is_one_of_many(&mut self, similar_key: u64, message: u64) -> bool {

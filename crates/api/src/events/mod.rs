@@ -62,8 +62,22 @@ struct Event {
     severity: &'static str,
     reason: String,
     message: String,
+    annotation: Option<(&'static str, String)>,
     time: Timestamp,
 }
+
+impl Event {
+    fn new(subject: &Subject, severity: &'static str, reason: &str, mut message: String) -> Self {
+        message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
+        message.shrink_to_fit();
+        let (subject, reason) = (subject.clone(), reason.to_owned());
+        Self { subject, severity, reason, message, annotation: None, time: Timestamp::now() }
+    }
+}
+
+/// Names the one event that [`Recorder::revise`] writes over.
+#[derive(Default)]
+pub struct Revisions(Option<Series>);
 
 /// How many events a recorder may send and hold.
 #[derive(Clone, Debug)]
@@ -90,8 +104,10 @@ pub struct Recorder(Option<Sink>);
 enum Sink {
     Server(Arc<Shared>),
     Local(Arc<Listener>),
+    Overheard(Arc<(Recorder, Box<Overhearer>)>),
 }
 
+type Overhearer = dyn Fn(&Subject, &str, &str) + Send + Sync;
 type Listener = dyn Fn(&Subject, bool, &str, String) + Send + Sync;
 
 struct Shared {
@@ -132,6 +148,33 @@ impl Recorder {
         Self(None)
     }
 
+    /// The same recorder, which also shows `listener` the subject, reason and message of each warning.
+    pub fn overheard(self, listener: impl Fn(&Subject, &str, &str) + Send + Sync + 'static) -> Self {
+        Self(Some(Sink::Overheard(Arc::new((self, Box::new(listener))))))
+    }
+
+    /// Records a normal event with an annotation, over the one that `revisions` was last used for. The caller sets the
+    /// pace: this is neither combined with other events nor counted against its subject's limit.
+    pub fn revise(
+        &self,
+        revisions: &mut Revisions,
+        subject: &Subject,
+        reason: &str,
+        message: String,
+        annotation: (&'static str, String),
+    ) {
+        match &self.0 {
+            Some(Sink::Server(shared)) => {
+                let event = Event { annotation: Some(annotation), ..Event::new(subject, "Normal", reason, message) };
+                let state = &mut *shared.state.lock();
+                let series = state.correlator.revise(&event, &mut revisions.0);
+                shared.enqueue(state, event, series);
+            }
+            Some(Sink::Overheard(overheard)) => overheard.0.revise(revisions, subject, reason, message, annotation),
+            Some(Sink::Local(_)) | None => self.normal(subject, reason, message),
+        }
+    }
+
     /// Records that something went as it should.
     pub fn normal(&self, subject: &Subject, reason: &str, message: impl Into<String>) {
         self.record(subject, "Normal", reason, message.into());
@@ -142,32 +185,48 @@ impl Recorder {
         self.record(subject, "Warning", reason, message.into());
     }
 
-    fn record(&self, subject: &Subject, severity: &'static str, reason: &str, mut message: String) {
-        debug!(namespace = subject.namespace, object = subject.name, severity, reason, text = message, "event");
-        let shared = match &self.0 {
-            Some(Sink::Server(shared)) => shared,
-            Some(Sink::Local(listener)) => return listener(subject, severity == "Warning", reason, message),
-            None => return,
+    fn record(&self, subject: &Subject, severity: &'static str, reason: &str, message: String) {
+        let log = || {
+            debug!(namespace = subject.namespace, object = subject.name, severity, reason, text = message, "event");
         };
-        message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
-        message.shrink_to_fit();
-        let mut event =
-            Event { subject: subject.clone(), severity, reason: reason.to_owned(), message, time: Timestamp::now() };
-        let state = &mut *shared.state.lock();
-        let Some(series) = state.correlator.admit(&mut event) else { return };
-        let queue = state.queue.get_or_insert_with(|| {
-            tokio::spawn(shared.clone().send_queued());
-            VecDeque::new()
-        });
-        if queue.len() < shared.queue_limit {
-            queue.push_back((event, series));
-        } else if !std::mem::replace(&mut state.overflowed, true) {
-            warn!(node = shared.node_name, "dropping events: {} are already waiting to be sent", queue.len());
+        match &self.0 {
+            Some(Sink::Server(shared)) => {
+                log();
+                let mut event = Event::new(subject, severity, reason, message);
+                let state = &mut *shared.state.lock();
+                if let Some(series) = state.correlator.admit(&mut event) {
+                    shared.enqueue(state, event, series);
+                }
+            }
+            Some(Sink::Local(listener)) => {
+                log();
+                listener(subject, severity == "Warning", reason, message);
+            }
+            Some(Sink::Overheard(overheard)) => {
+                let (recorder, listener) = &**overheard;
+                if severity == "Warning" {
+                    listener(subject, reason, &message);
+                }
+                recorder.record(subject, severity, reason, message);
+            }
+            None => log(),
         }
     }
 }
 
 impl Shared {
+    fn enqueue(self: &Arc<Self>, state: &mut State, event: Event, series: Series) {
+        let queue = state.queue.get_or_insert_with(|| {
+            tokio::spawn(self.clone().send_queued());
+            VecDeque::new()
+        });
+        if queue.len() < self.queue_limit {
+            queue.push_back((event, series));
+        } else if !std::mem::replace(&mut state.overflowed, true) {
+            warn!(node = self.node_name, "dropping events: {} are already waiting to be sent", queue.len());
+        }
+    }
+
     async fn send_queued(self: Arc<Self>) {
         while let Some((event, series)) = self.next_or_finish() {
             self.limiter.take().await;

@@ -42,7 +42,7 @@ async fn write(client: &Client, node_name: &str, event: &Event, series: Series) 
     let last = whole_seconds(event.time);
     if series.count > 1 {
         let repeat = json!({"count": series.count, "lastTimestamp": last, "message": event.message});
-        match client.patch(&path::core("events", namespace, &name), &repeat).await {
+        match client.patch(&path::core("events", namespace, &name), &annotated(repeat, event)).await {
             // The first of the series has expired, or was never sent.
             Err(error) if error.is_not_found() => {}
             result => return result.map(|IgnoredAny| ()),
@@ -70,11 +70,18 @@ async fn write(client: &Client, node_name: &str, event: &Event, series: Series) 
         "lastTimestamp": last,
         "count": series.count,
     });
-    match client.create(&path::core_collection("events", namespace), &object).await {
+    match client.create(&path::core_collection("events", namespace), &annotated(object, event)).await {
         // An earlier attempt arrived, and only its reply was lost.
         Err(error) if error.is_conflict() => Ok(()),
         result => result.map(|IgnoredAny| ()),
     }
+}
+
+fn annotated(mut object: Value, event: &Event) -> Value {
+    if let Some((key, value)) = &event.annotation {
+        object["metadata"]["annotations"][key] = value.as_str().into();
+    }
+    object
 }
 
 fn whole_seconds(time: Timestamp) -> Value {

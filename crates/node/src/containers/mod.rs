@@ -12,7 +12,7 @@ use ferrolet_api::Subject;
 use ferrolet_backend::{ContainerRuntime, PodFacts, Result};
 use ferrolet_resolve::References;
 use ferrolet_rules::{
-    lifecycle::{Action, Lifecycle, Notice, Slot, Stage},
+    lifecycle::{Action, Done, Lifecycle, Notice, Slot, Stage},
     time::Backoff,
 };
 use futures_util::future::{BoxFuture, OptionFuture};
@@ -27,6 +27,9 @@ use crate::{
     pod::Tenancy,
     pods::Published,
 };
+
+/// The node's listing of all pods is the safety net on a runtime that compares then, and a pod's own is a second one.
+const COMPARED_RESYNC_PERIODS: u32 = 10;
 
 struct Worker {
     tenancy: Tenancy,
@@ -120,6 +123,7 @@ impl Worker {
         }
         for action in plan.actions {
             if (fresh || matches!(action, Action::Probe { .. })) && self.life.begin(&action) {
+                self.tenancy.cell.trace.step_began(&action);
                 let cancel = CancellationToken::new();
                 self.cancels.push((action.clone(), cancel.clone()));
                 let step = self.site.step(&action, &self.life, cancel);
@@ -190,6 +194,9 @@ impl Worker {
     }
 
     fn take_progress(&mut self, action: Action, progress: Progress) {
+        if !matches!(progress, Progress::Over(Err(_) | Ok(Done::Cancelled | Done::Verdict(false)))) {
+            self.tenancy.cell.trace.step_worked(&self.site.shared, self.life.pod(), &action);
+        }
         match progress {
             Progress::Over(outcome) => {
                 if let Err(error) = &outcome {
@@ -216,7 +223,8 @@ impl Worker {
                 self.life.observe(facts, now);
                 self.read_failures = 0;
                 let polled = !shared.capabilities().notifies && self.life.stage() == Stage::Active;
-                if polled { shared.poll_period } else { jittered(shared.resync_period) }
+                let periods = if self.site.runtime.compares_when_listing() { COMPARED_RESYNC_PERIODS } else { 1 };
+                if polled { shared.poll_period } else { jittered(shared.resync_period.saturating_mul(periods)) }
             }
             Err(error) => {
                 if self.read_failures == 0 {

@@ -16,6 +16,7 @@ use crate::{
     pods::{PodCell, Published},
     provider,
     shared::Shared,
+    trace,
 };
 
 /// How long a pod whose task panicked waits for a new one.
@@ -53,6 +54,7 @@ pub(crate) fn task(
     cell: Arc<PodCell>,
     mut arrival: Arrival,
 ) -> impl Future<Output = Option<PodUid>> {
+    cell.trace.begin(&shared, arrival.seen);
     admit::at_once(&shared, &cell, arrival);
     async move {
         loop {
@@ -61,6 +63,7 @@ pub(crate) fn task(
                     biased;
                     parting = live(&shared, &driver, &cell, arrival) => parting,
                     () = reporter::run(&shared, &cell) => Parting::Gone,
+                    () = trace::tell(&shared, &cell) => Parting::Gone,
                 }
             };
             match AssertUnwindSafe(life).catch_unwind().await.map_err(drop) {
@@ -82,10 +85,12 @@ pub(crate) fn task(
 /// Each phase is boxed, so that a pod holds the memory of the one that it is in.
 async fn live(shared: &Arc<Shared>, driver: &Driver, cell: &Arc<PodCell>, arrival: Arrival) -> Parting {
     if !Box::pin(admit::wait(shared, cell)).await {
+        cell.trace.refused();
         // An error means that the cell is gone, and this task holds it.
         let _ = cell.wish.subscribe().wait_for(|wish| wish.removed).await;
         return Parting::Gone;
     }
+    cell.trace.admitted(shared);
     let tenancy = || Tenancy::new(Arc::clone(shared), Arc::clone(cell));
     match driver {
         Driver::Containers(runtime) => {

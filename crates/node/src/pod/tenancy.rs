@@ -233,6 +233,7 @@ impl Tenancy {
             self.shared.recorder.normal(&Subject::pod(view.pod), "ResizeCompleted", "Pod resize completed");
         }
 
+        self.cell.trace.observe(&self.shared, view, &self.previous, &status);
         if *self.previous != status {
             self.shared.metrics.status_changed(&self.cell, &self.previous, &status, self.shared.clock.now().wall);
             self.previous = Arc::new(status);

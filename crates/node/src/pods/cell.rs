@@ -11,7 +11,7 @@ use ferrolet_rules::stop::Stop;
 
 use tokio::sync::{Notify, watch};
 
-use crate::metrics::PodMetrics;
+use crate::{metrics::PodMetrics, trace::Trace};
 
 /// The name of the API server as a source of pods.
 pub(super) const API: &str = "api";
@@ -88,12 +88,13 @@ pub(crate) struct PodCell {
     /// The backend is back after an outage.
     pub recovered: Notify,
     pub metrics: PodMetrics,
+    pub trace: Trace,
 }
 
 impl PodCell {
     pub fn new(source: &'static str, wish: Wish) -> Self {
-        let (report, hint, recovered, metrics) = Default::default();
-        Self { id: wish.pod.to_ref(), source, wish: watch::Sender::new(wish), report, hint, recovered, metrics }
+        let (report, hint, recovered, metrics, trace) = Default::default();
+        Self { id: wish.pod.to_ref(), source, wish: watch::Sender::new(wish), report, hint, recovered, metrics, trace }
     }
 
     pub fn pod(&self) -> Arc<Pod> {
