@@ -62,7 +62,7 @@ const PARTS: &[Part] = &[
     Part { name: "pull", size: 3, section: "Volumes and images", measure: pull::measure },
     Part { name: "csi", size: 5, section: "Volumes and images", measure: csi::measure },
     Part { name: "logs", size: 1024, section: "Logs and streams", measure: logs::measure },
-    Part { name: "streams", size: 512, section: "Logs and streams", measure: streams::measure },
+    Part { name: "streams", size: 256, section: "Logs and streams", measure: streams::measure },
     Part { name: "probes", size: 50, section: CHURN, measure: probes::measure },
     Part { name: "static", size: 5, section: CHURN, measure: statics::measure },
     Part { name: "rollout", size: 10, section: CHURN, measure: rollout::measure },
