@@ -22,7 +22,7 @@ pub(crate) fn start_api_server(cluster: &Cluster) -> Result<()> {
         cluster.write(&format!("{PKI}/{name}.crt"), identity.certificate)?;
         cluster.write(&format!("{PKI}/{name}.key"), identity.key)?;
     }
-    let token_key = KeyPair::generate()?;
+    let token_key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
     cluster.write(&format!("{PKI}/sa.key"), token_key.serialize_pem())?;
     cluster.write(&format!("{PKI}/sa.pub"), token_key.public_key_pem())?;
 

@@ -48,7 +48,8 @@ pub(super) fn generate(host_name: &str, directory: &Path) -> Result<[File; 2], S
     parameters.not_after = (now + LIFETIME).into();
     parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-    let key = KeyPair::generate().map_err(failed)?;
+    // Each handshake signs with it, which takes milliseconds on the default curve, P-384.
+    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(failed)?;
     let certificate = parameters.self_signed(&key).map_err(failed)?;
     let file = |name, pem: String| File { path: directory.join(name), content: pem.into() };
     Ok([file(NAMES[0], certificate.pem()), file(NAMES[1], key.serialize_pem())])
