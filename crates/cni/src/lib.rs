@@ -36,6 +36,8 @@ pub enum Error {
         command: &'static str,
         /// What it said.
         cause: String,
+        /// It gave no answer in time, or asked to be called again later.
+        passing: bool,
     },
     /// The pod asks for something impossible, or the system refused.
     #[error(transparent)]

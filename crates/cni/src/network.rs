@@ -96,7 +96,8 @@ impl Network {
         }
         if addresses.is_empty() {
             let plugin = attachment.chain.last().map(type_of).unwrap_or_default().into();
-            return Err(Error::Plugin { plugin, command: "ADD", cause: "the result has no address for eth0".into() });
+            let cause = "the result has no address for eth0".into();
+            return Err(Error::Plugin { plugin, command: "ADD", cause, passing: false });
         }
         let line = format!("{}\n", result.unwrap_or_default());
         blocking(move || file.write_all(line.as_bytes())).await.during("write", record)?;
@@ -113,6 +114,8 @@ impl Network {
             for plugin in attachment.chain.iter().rev() {
                 let previous = result.as_ref().filter(|_| takes_result_on_delete(plugin));
                 match plugin::call(&self.settings, "DEL", &attachment, plugin, previous).await {
+                    // An addition that was cut short may have reserved an address, which only this call frees.
+                    Err(error @ Error::Plugin { passing: true, .. }) => return Err(error),
                     // A configuration that could not add the pod may never be able to delete it.
                     Err(error) if result.is_none() => tracing::warn!(%error, "Could not undo a failed network setup"),
                     outcome => drop(outcome?),

@@ -5,6 +5,7 @@ use std::{
     net::TcpListener,
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::PathBuf,
+    time::Duration,
 };
 
 use ferrolet_cri::api::*;
@@ -14,6 +15,7 @@ use rustix::{
 };
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokio::time::{Instant, sleep};
 
 use crate::{
     Namespaces, Network, Settings, attachment, connect,
@@ -137,6 +139,37 @@ async fn a_failed_delete_is_tried_again_unless_the_add_failed_too() {
     assert_eq!(error, r#"CNI plugin "bridge" failed (ADD): no room; at all"#);
     node.network.del(&node.path("record")).await.unwrap();
     assert_eq!(node.calls().0, ["ADD bridge", "DEL bridge", "ADD bridge", "DEL bridge"]);
+}
+
+#[tokio::test]
+async fn a_plugin_that_hangs_ends_with_its_delegate_and_is_undone_until_it_answers() {
+    let node = chained();
+    let delegate = node.path("delegate");
+    node.plugin("bridge", &format!("sleep 1000 & echo $! >{0}.new; mv {0}.new {0}; wait", delegate.display()));
+    let read = |path: &PathBuf| fs::read_to_string(path).unwrap_or_default();
+    let time_out = async || {
+        while !delegate.exists() {
+            sleep(Duration::from_millis(2)).await;
+        }
+        tokio::time::pause();
+        tokio::time::advance(Duration::from_secs(120)).await;
+        tokio::time::resume();
+        // A process that has ended has no command line.
+        let command = PathBuf::from(format!("/proc/{}/cmdline", read(&delegate).trim()));
+        let deadline = Instant::now() + Duration::from_secs(20);
+        while !read(&command).is_empty() {
+            assert!(Instant::now() < deadline, "the delegate lives on");
+            sleep(Duration::from_millis(2)).await;
+        }
+        fs::remove_file(&delegate).unwrap();
+    };
+    let (sandbox, record) = (PodSandboxConfig::default(), node.path("record"));
+    assert!(tokio::join!(node.add(&sandbox), time_out()).0.unwrap_err().ends_with("no answer in 120 s"));
+    assert!(tokio::join!(node.network.del(&record), time_out()).0.is_err() && record.exists());
+    node.plugin("bridge", r#"echo '{"code":11,"msg":"later"}'; exit 1"#);
+    assert!(node.network.del(&record).await.is_err() && record.exists());
+    node.plugin("bridge", "");
+    assert!(node.network.del(&record).await.is_ok() && !record.exists());
 }
 
 #[tokio::test]
