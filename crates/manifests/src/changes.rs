@@ -1,7 +1,7 @@
 //! The kernel's word on when manifests change, and on which of them are half written.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -29,6 +29,8 @@ pub(crate) struct Changes {
     open: BTreeMap<OsString, Instant>,
     /// Files with any event since the last settling.
     touched: BTreeSet<OsString>,
+    /// The file that the last event renamed into place, if it did.
+    arrived: Option<OsString>,
 }
 
 impl Changes {
@@ -40,6 +42,7 @@ impl Changes {
             only: None,
             open: BTreeMap::new(),
             touched: BTreeSet::new(),
+            arrived: None,
         })
     }
 
@@ -70,9 +73,14 @@ impl Changes {
     pub(crate) async fn settled(&mut self, period: Duration) {
         if !self.touched.is_empty() || timeout(period, self.next_event()).await.is_ok() {
             let deadline = Instant::now() + MAX_SETTLING;
-            while Instant::now() < deadline && timeout(QUIET, self.next_event()).await.is_ok() {}
+            while !self.is_whole() && Instant::now() < deadline && timeout(QUIET, self.next_event()).await.is_ok() {}
         }
         self.touched.clear();
+    }
+
+    /// Whether the change was one manifest renamed into place, from a hidden draft or from elsewhere. That is a whole save.
+    fn is_whole(&self) -> bool {
+        self.arrived.is_some() && self.touched.iter().filter(|name| !is_hidden(name)).eq(&self.arrived)
     }
 
     /// The files whose content, read since the last settling, cannot be trusted.
@@ -109,7 +117,43 @@ impl Changes {
         } else {
             self.open.remove(&name);
         }
+        self.arrived = event.mask.contains(EventMask::MOVED_TO).then(|| name.clone());
         self.touched.insert(name);
         true
+    }
+}
+
+/// Whether a directory's file of this name is never read.
+pub(crate) fn is_hidden(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b".")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_manifest_renamed_into_place_needs_no_quiet() {
+        for (from, to, is_whole) in [
+            (".draft", "a.yaml", true),
+            ("../draft", "a.yaml", true),
+            ("a.yaml", "a.yaml~", false),
+            ("a.yaml", ".a.yaml", false),
+            ("..new", "..data", false),
+        ] {
+            let root = tempfile::tempdir().unwrap();
+            let directory = root.path().join("manifests");
+            fs::create_dir(&directory).unwrap();
+            fs::write(directory.join(from), "").unwrap();
+            let mut changes = Changes::new(&directory).unwrap();
+            changes.rewatch().await.unwrap();
+            fs::rename(directory.join(from), directory.join(to)).unwrap();
+            while !changes.touched.contains(OsStr::new(to)) {
+                changes.next_event().await;
+            }
+            assert_eq!(changes.is_whole(), is_whole, "{from} to {to}");
+        }
     }
 }

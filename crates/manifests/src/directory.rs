@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::catalog::{Catalog, Outcome, Reading};
-use crate::changes::Changes;
+use crate::changes::{Changes, is_hidden};
 use crate::manifest::{self, MAX_PODS};
 use crate::{Host, Source, StaticPods};
 
@@ -93,7 +93,7 @@ impl Scan {
             }
             Err(error) => return Err(format!("{}: {error}", path.display())),
         };
-        names.retain(|name| !name.as_encoded_bytes().starts_with(b"."));
+        names.retain(|name| !is_hidden(name));
         // A copy's name is usually the original's with something added.
         names.sort_by_cached_key(|name| (!has_extension(&name.to_string_lossy()), name.len(), name.clone()));
         let read_entry = |name: &OsString| {
