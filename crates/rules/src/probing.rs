@@ -4,11 +4,14 @@
 use std::time::Duration;
 
 use ferrolet_backend::{
-    ProbeKind,
+    ProbeKind, Timestamp,
     api::{Container, Probe},
 };
 
 use crate::time::seconds;
+
+/// Network probes are put off to multiples of this, so that one wake-up serves many. It divides every period.
+const BEAT_NANOSECONDS: i32 = 100_000_000;
 
 /// A container's probe of one kind.
 pub fn probe_of(container: &Container, kind: ProbeKind) -> Option<&Probe> {
@@ -17,6 +20,13 @@ pub fn probe_of(container: &Container, kind: ProbeKind) -> Option<&Probe> {
         ProbeKind::Liveness => container.liveness_probe.as_ref(),
         ProbeKind::Readiness => container.readiness_probe.as_ref(),
     }
+}
+
+/// How much later than its schedule each attempt at `probe` comes, in a container that started at this time. Commands
+/// are costly for the runtime, and stay spread out.
+pub fn lag(probe: &Probe, started: Timestamp) -> Duration {
+    let to_beat = (-started.subsec_nanosecond()).rem_euclid(BEAT_NANOSECONDS);
+    if probe.exec.is_some() { Duration::ZERO } else { Duration::new(0, to_beat.unsigned_abs()) }
 }
 
 /// The timing and thresholds of one probe.
@@ -93,6 +103,16 @@ mod tests {
         {
             let next = schedule(delay, period).next_after(Duration::from_millis(age_ms));
             assert_eq!(next, Duration::from_secs(due), "delay {delay}, period {period}, age {age_ms} ms");
+        }
+    }
+
+    #[test]
+    fn only_network_probes_wait_for_the_beat() {
+        let command = Probe { exec: Some(Default::default()), ..Probe::default() };
+        for (started_ms, lag_ms) in [(7_000, 0), (7_001, 99), (7_250, 50), (7_999, 1)] {
+            let started = Timestamp::from_millisecond(started_ms).unwrap();
+            assert_eq!(lag(&Probe::default(), started), Duration::from_millis(lag_ms));
+            assert_eq!(lag(&command, started), Duration::ZERO);
         }
     }
 

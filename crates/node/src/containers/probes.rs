@@ -2,11 +2,11 @@
 
 use std::{pin::pin, time::Duration};
 
-use ferrolet_backend::{ContainerId, ProbeKind, Result};
+use ferrolet_backend::{ContainerId, ProbeKind, Result, api::Probe};
 use ferrolet_probe::Outcome;
 use ferrolet_rules::{
     lifecycle::{Action, Done},
-    probing::{Schedule, Streak, probe_of},
+    probing::{Schedule, Streak, lag, probe_of},
 };
 use parking_lot::Mutex;
 use tokio::{
@@ -51,8 +51,11 @@ impl Passing {
 
 /// Probes until the verdict is other than `verdict`. A container that was never ready has none until it is.
 pub(super) async fn until_change(run: RunSite, kind: ProbeKind, since: Instant, verdict: Option<bool>) -> Result<Done> {
-    let schedule = run.target(&run.site.pod()).and_then(|target| probe_of(target.container, kind).map(Schedule::of));
-    let Some(schedule) = schedule else { return std::future::pending().await };
+    let now = run.site.shared.clock.now();
+    let started = now.wall.checked_sub(now.instant - since).unwrap_or(now.wall);
+    let timing = |probe: &Probe| (Schedule::of(probe), since + lag(probe, started));
+    let timing = run.target(&run.site.pod()).and_then(|target| probe_of(target.container, kind).map(timing));
+    let Some((schedule, origin)) = timing else { return std::future::pending().await };
     let standing = verdict.or((kind == ProbeKind::Readiness).then_some(false));
     let eager = verdict.is_none() && schedule.allows_early();
     let mut early = pin!(passes_early(&run, kind, since, schedule));
@@ -60,7 +63,7 @@ pub(super) async fn until_change(run: RunSite, kind: ProbeKind, since: Instant, 
     loop {
         tokio::select! {
             () = &mut early, if eager => return Ok(Done::Verdict(true)),
-            () = sleep_until(since + schedule.next_after(since.elapsed())) => {}
+            () = sleep_until(origin + schedule.next_after(origin.elapsed())) => {}
         }
         let (begun, passed) = (Instant::now(), counted(&run, kind).await);
         run.count_probe(kind, passed, begun);

@@ -139,3 +139,19 @@ async fn nothing_outlives_a_pod() {
     pass(120).await;
     assert_eq!((census(), rig.control().pods().len()), (before, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn network_probes_of_pods_that_started_close_together_share_a_wake_up() {
+    let rig = Rig::new(steady);
+    let probed = || app(json!({"livenessProbe": {"tcpSocket": {"port": 80}, "periodSeconds": 1}}), json!({}));
+    for n in 0..10 {
+        rig.create(&format!("web-{n}"), probed());
+        tokio::time::sleep(Duration::from_millis(7)).await;
+    }
+    pass(5).await;
+    let log = log_calls(&rig, Op::Probe, Fault::Serve);
+    pass(10).await;
+    assert_eq!(gaps(&log, "web-3"), [secs(1); 9]);
+    let wake_ups: BTreeSet<_> = log.lock().iter().map(|(_, at)| *at).collect();
+    assert!(log.lock().len() == 100 && wake_ups.len() <= 20, "{wake_ups:?}");
+}
