@@ -8,7 +8,7 @@ use ferrolet_backend::{
     api::{Pod, PodStatus},
 };
 use ferrolet_rules::{
-    status::{is_urgent, own_part, patch},
+    status::{hold_time, own_part, patch},
     time::Backoff,
 };
 use serde::Deserialize;
@@ -20,8 +20,6 @@ use crate::{
     shared::Shared,
 };
 
-/// How long a passing state is held back, in the hope that the next one makes it needless.
-const HOLD: Duration = Duration::from_millis(100);
 /// How long a run of passing states can keep the server waiting.
 const LONGEST_HOLD: Duration = Duration::from_millis(400);
 /// How long the watch gets to bring a mirror that was just created.
@@ -45,7 +43,7 @@ struct Written {
 
 struct Held {
     status: Arc<PodStatus>,
-    until: Instant,
+    since: Instant,
     at_most_until: Instant,
 }
 
@@ -108,7 +106,7 @@ impl Reporter<'_> {
             None => Arc::new(published.status.as_ref().map(|theirs| own_part(theirs, &status)).unwrap_or_default()),
         };
         if on_server != status {
-            if let Some(until) = self.hold(&status).filter(|_| !is_urgent(&on_server, &status)) {
+            if let Some(until) = self.hold(&status, hold_time(&on_server, &status, published.deleting)) {
                 return Ok(Some(until));
             }
             // If the reply is lost the server may hold either status, so the next pass writes whatever it then has.
@@ -129,16 +127,16 @@ impl Reporter<'_> {
     }
 
     /// Until when a passing status waits, if it still does.
-    fn hold(&mut self, status: &Arc<PodStatus>) -> Option<Instant> {
+    fn hold(&mut self, status: &Arc<PodStatus>, time: Duration) -> Option<Instant> {
         let now = Instant::now();
-        let fresh = Held { status: Arc::clone(status), until: now + HOLD, at_most_until: now + LONGEST_HOLD };
+        let fresh = Held { status: Arc::clone(status), since: now, at_most_until: now + LONGEST_HOLD };
         let held = match self.held.take() {
             Some(held) if Arc::ptr_eq(&held.status, status) => held,
             Some(held) => Held { at_most_until: held.at_most_until, ..fresh },
             None => fresh,
         };
         let held = self.held.insert(held);
-        Some(held.until.min(held.at_most_until)).filter(|until| now < *until)
+        Some((held.since + time).min(held.at_most_until)).filter(|until| now < *until)
     }
 
     async fn mirror(&mut self, pod: &Pod) -> Result<Option<Instant>, Error> {

@@ -1,5 +1,7 @@
 //! The API server's copy of a status comes to agree with the node, whoever else writes and whatever is lost.
 
+use std::time::Duration;
+
 use ferrolet_api::fake::Fault;
 use ferrolet_sim::{self as sim, Op, Script};
 use serde_json::json;
@@ -16,6 +18,25 @@ async fn a_quick_start_is_written_once_and_a_restart_not_at_all() {
     rig.restart().await;
     pass(60).await;
     assert_eq!((rig.status_writes("web"), rig.get("web")), (1, before));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quick_end_is_written_once_and_a_slow_one_shows_as_unready_first() {
+    for (sandbox_stops_in, writes) in [(Duration::from_millis(2), 1), (Duration::from_millis(50), 2)] {
+        let rig = Rig::new(steady);
+        rig.run("web", plain()).await;
+        rig.sim.set_faults(move |call| match call.op {
+            Op::Stop => sim::Fault::Delay(Duration::from_millis(20)),
+            Op::StopSandbox => sim::Fault::Delay(sandbox_stops_in),
+            _ => sim::Fault::Serve,
+        });
+        let before = rig.status_writes("web");
+        rig.delete("web", 30);
+        // A real server raises the generation with the deletion.
+        rig.patch_spec("web", json!({"tolerations": [{"operator": "Exists"}]}));
+        rig.until("web", "gone").await;
+        assert_eq!(rig.status_writes("web") - before, writes, "{:?}", rig.past("web"));
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -12,7 +12,7 @@ use ferrolet_backend::{
     Timestamp,
     api::{HostIP, Pod, PodIP, PodStatus},
 };
-pub use patch::{is_urgent, own_part, patch};
+pub use patch::{hold_time, own_part, patch};
 
 use crate::{resize::Pending, resources::Qos, roster::Role, stop::Failure, time::api_time};
 

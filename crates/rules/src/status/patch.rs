@@ -1,12 +1,21 @@
 //! Comparing our status with the API server's copy, and the write that brings the copy in line.
 
-use ferrolet_backend::{OrEmpty, api::PodStatus};
+use std::time::Duration;
+
+use ferrolet_backend::{
+    OrEmpty,
+    api::{ContainerStatus, PodStatus},
+};
 use serde_json::{Value, json};
 
 use super::{
     conditions::{DISRUPTION_TARGET, OWN, find},
     container_statuses, is_ready, is_terminal,
 };
+
+const PASSING: Duration = Duration::from_millis(100);
+/// When nothing runs any more, a quick runtime has the pod's end within this time, and a write would only delay that.
+const BEFORE_AN_END: Duration = Duration::from_millis(10);
 
 /// The part of the server's copy that `ours` speaks for, in the same order, so that the two can be compared.
 pub fn own_part(published: &PodStatus, ours: &PodStatus) -> PodStatus {
@@ -22,14 +31,21 @@ pub fn own_part(published: &PodStatus, ours: &PodStatus) -> PodStatus {
     }
 }
 
-/// Whether a change is written at once: readiness won or lost, an end, or what the pod's owner is waiting to see.
-/// Any other is likely to be overtaken within moments.
-pub fn is_urgent(published: &PodStatus, ours: &PodStatus) -> bool {
+/// How long a change waits for the next to overtake it. Readiness won or lost, an end, and what the pod's owner is
+/// waiting to see are written at once.
+pub fn hold_time(published: &PodStatus, ours: &PodStatus, deleting: bool) -> Duration {
     let ready = |status| container_statuses(status).filter(|container| container.ready).count();
-    is_terminal(ours)
-        || is_ready(ours) != is_ready(published)
-        || ready(ours) < ready(published)
-        || published.phase == ours.phase && is_ready(ours)
+    let has_ended = |container: &ContainerStatus| container.state.as_ref().is_some_and(|it| it.terminated.is_some());
+    if is_terminal(ours) {
+        Duration::ZERO
+    } else if is_ready(ours) != is_ready(published) || ready(ours) < ready(published) {
+        if container_statuses(ours).all(has_ended) { BEFORE_AN_END } else { Duration::ZERO }
+    } else if published.phase == ours.phase && is_ready(ours) && !deleting {
+        // A deletion raises the generation, and nobody waits to see that observed.
+        Duration::ZERO
+    } else {
+        PASSING
+    }
 }
 
 /// A strategic merge patch that sets every field of ours and no other, whatever the server holds by then. The UID keeps

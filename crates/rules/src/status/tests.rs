@@ -132,7 +132,9 @@ proptest! {
         for (old, new) in first.conditions.or_empty().iter().zip(second.conditions.or_empty()) {
             prop_assert_eq!(old.status == new.status, old.last_transition_time == new.last_transition_time);
         }
-        prop_assert!(is_ready(&first) == is_ready(&second) || is_urgent(&first, &second));
+        let runs = after.iter().flatten().any(ContainerFacts::is_running);
+        let longest = std::time::Duration::from_millis(if runs { 0 } else { 10 });
+        prop_assert!(is_ready(&first) == is_ready(&second) || hold_time(&first, &second, true) <= longest);
     }
 
     #[test]
