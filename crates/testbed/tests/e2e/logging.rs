@@ -10,6 +10,7 @@ const NOT_ITS_FORMAT: &str = "logs in its own way";
 pub const CASES: &[Case] = &[
     case!(is_quiet_and_says_each_thing_once).alone().stock_fails(NOT_ITS_FORMAT),
     case!(suits_the_journal).alone().stock_fails(NOT_ITS_FORMAT),
+    case!(stops_nothing_when_nobody_reads_it).alone().stock_fails(NOT_ITS_FORMAT),
     case!(holds_no_secret_at_the_highest_verbosity).alone().stock_fails("logs the bodies of API calls"),
 ];
 
@@ -31,17 +32,22 @@ fn is_quiet_and_says_each_thing_once(t: &Test) -> Result<()> {
     Ok(())
 }
 
-fn suits_the_journal(t: &Test) -> Result<()> {
-    let agent = t.cluster.service(AGENT);
+/// Starts the agent at `-v=4` from a shell, which runs `prelude` first.
+fn launch_after(t: &Test, prelude: &str, format: &str) -> Result<()> {
     let kubeconfig = t.cluster.node_kubeconfig(NODE)?;
     let runtime = if t.is_builtin() { "--container-runtime-endpoint=builtin" } else { "" };
+    let script = format!(
+        "{prelude}; exec \"$0\" --config={AGENT_CONFIG} --kubeconfig={kubeconfig} --node-ip={NODE_IP} \
+         --logging-format={format} -v=4 {runtime}"
+    );
+    t.cluster.service(AGENT).launch(["sh".as_ref(), "-c".as_ref(), script.as_ref(), t.agent.program().as_os_str()])
+}
+
+fn suits_the_journal(t: &Test) -> Result<()> {
+    let agent = t.cluster.service(AGENT);
     for format in ["text", "json"] {
         // systemd says which stream is the journal's in this way.
-        let script = format!(
-            "JOURNAL_STREAM=$(stat -Lc %d:%i /proc/self/fd/2) exec \"$0\" --config={AGENT_CONFIG} \
-             --kubeconfig={kubeconfig} --node-ip={NODE_IP} --logging-format={format} -v=4 {runtime}"
-        );
-        agent.launch(["sh".as_ref(), "-c".as_ref(), script.as_ref(), t.agent.program().as_os_str()])?;
+        launch_after(t, "export JOURNAL_STREAM=$(stat -Lc %d:%i /proc/self/fd/2)", format)?;
         let hook = json!({"lifecycle": {"postStart": shell("printf 'one\\n<0>\\033[31mtwo'; exit 1")}});
         t.create(format, once(merge(sleeping(hook), json!({"terminationGracePeriodSeconds": 1}))))?;
         t.wait_event(format, "FailedPostStartHook", "")?;
@@ -59,6 +65,17 @@ fn suits_the_journal(t: &Test) -> Result<()> {
             assert!(entry.is_some_and(is_plain) && !line.contains('\x1b'), "{line}");
         }
     }
+    Ok(())
+}
+
+fn stops_nothing_when_nobody_reads_it(t: &Test) -> Result<()> {
+    let pipe = t.shared("log");
+    let fill = format!("dd if=/dev/zero of={pipe} oflag=nonblock bs=4096 2>/dev/null");
+    launch_after(t, &format!("mkfifo {pipe} || exit; exec 2<>{pipe}; {fill}"), "text")?;
+    t.start("pod", sleeping(json!({})))?;
+    let agent = t.cluster.service(AGENT);
+    agent.stop()?;
+    assert!(agent.wait()?.is_some_and(|status| status.success()));
     Ok(())
 }
 
