@@ -24,6 +24,7 @@ SECTIONS {
     /* Features, one to a line. */
     *(.text.*regex* .text.*aho_corasick* .text.*jsonpath* .text.*pest*)
     *(.text.*8ferrolet6doctor*)
+    *(.text.*8ferrolet7explain* .text.*ferrolet_explain*)
     *(.text.*ferrolet_fleet* .text.*ferrolet_sim*)
     *(.text.*8ferrolet3run* .text.*indicatif* .text.*console*)
     *(.text.*ferrolet_csi*)

@@ -11,6 +11,7 @@ pub(crate) fn text() -> String {
 
 Usage: ferrolet [--config=FILE] [--kubeconfig=FILE] [FLAG...]
        ferrolet run FILE...                                                       (see its --help)
+       ferrolet explain [NAMESPACE/]POD [FLAG...]                                 (see its --help)
        ferrolet virtual --provider=process|interlink --nodename=NAME [FLAG...]   (see its --help)
        ferrolet fleet --nodes=N --kubeconfig=FILE [FLAG...]                       (see its --help)
        ferrolet containers [list|inspect|logs|clear] [FLAG...]                    (see its --help)

@@ -2,6 +2,7 @@
 
 mod containers;
 mod doctor;
+mod explain;
 mod fleet;
 mod images;
 mod kubelet;
@@ -26,6 +27,7 @@ fn main() -> ExitCode {
         Some("virtual") => virtual_node::main(&arguments[1..]).map(|()| ExitCode::SUCCESS),
         Some("containers") => containers::main(&arguments[1..]).map(|()| ExitCode::SUCCESS),
         Some("images") => images::main(&arguments[1..]).map(|()| ExitCode::SUCCESS),
+        Some("explain") => explain::main(&arguments[1..]).map(|()| ExitCode::SUCCESS),
         Some("fleet") => fleet::main(&arguments[1..]).map(|()| ExitCode::SUCCESS),
         Some("run") => run::main(&arguments[1..]),
         Some("doctor") => doctor::main(arguments[1..].to_vec()),

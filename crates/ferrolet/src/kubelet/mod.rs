@@ -62,6 +62,7 @@ async fn run(settings: Box<Settings>) -> Result<()> {
         csi.start(node.control().node(), node.control().recorder(), &mut plugins);
     }
     tokio::spawn(plugins.watch(&settings.root_dir)?);
+    crate::explain::serve(&settings.root_dir, node.control());
     housekeeping::start(&settings, &name, client.as_ref(), node.control(), runtime.clone()).await;
     if !settings.shutdown_periods.is_empty() {
         let (periods, runtime) = (settings.shutdown_periods.clone(), runtime.clone());

@@ -26,6 +26,7 @@ pub fn node(settings: &Settings, name: &str) -> Result<NodeSettings> {
     Ok(NodeSettings {
         heartbeat: heartbeat(settings, name)?,
         events: RecorderOptions { qps: events.per_second, burst: events.burst, ..Default::default() },
+        explains: true,
         resolver: ResolverSettings {
             docker_config_files: kubelet_docker_config_files(&settings.root_dir),
             credential_providers: providers.transpose()?.unwrap_or_default(),

@@ -110,6 +110,7 @@ impl Machine {
         let name = host_name();
         let mut settings = NodeSettings {
             local_recorder: events,
+            explains: true,
             resolver: ResolverSettings {
                 given: Some(given),
                 docker_config_files: kubelet_docker_config_files(Path::new(HOME)),
@@ -121,6 +122,7 @@ impl Machine {
         // With no name to look up, this is the default route's address. A machine that is offline has none.
         settings.heartbeat.ips = ferrolet_linux::node_ips(&[], "").unwrap_or_else(|_| vec![Ipv4Addr::LOCALHOST.into()]);
         let node = Node::new(Backend::Containers(runtime.clone()), None, None, settings);
+        crate::explain::serve(&self.settings.root_dir, node.control());
         housekeeping::start(&self.settings, &name, None, node.control(), runtime.clone()).await;
         Ok(Assembled { node, runtime, has_pods })
     }
@@ -154,7 +156,7 @@ fn settings(slot: &Slot) -> Result<Box<Settings>> {
     let Invocation::Run { mut settings, .. } = ferrolet_config::load(Vec::<std::ffi::OsString>::new())? else {
         bail!("the default settings start no node");
     };
-    settings.root_dir = slot.directory().join("node");
+    settings.root_dir = slot.root_dir();
     settings.container_logs.directory = slot.directory().join("logs");
     settings.cgroups.root = format!("/{}", slot.name());
     settings.node.max_pods = MOST_PODS;

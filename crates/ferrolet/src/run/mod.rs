@@ -32,6 +32,7 @@ use tokio::{
 };
 use tracing::Level;
 
+pub use self::slot::root_dirs;
 use self::{
     console::Console,
     machine::{Assembled, Machine},

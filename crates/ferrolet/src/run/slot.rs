@@ -40,6 +40,11 @@ impl Slot {
         directory(self.number)
     }
 
+    /// Its node's root directory.
+    pub fn root_dir(&self) -> PathBuf {
+        root_dir(self.number)
+    }
+
     /// The name of its cgroup, its network and its firewall rules.
     pub fn name(&self) -> String {
         format!("ferrolet-run-{}", self.number)
@@ -55,6 +60,15 @@ impl Slot {
 
 fn directory(number: u8) -> PathBuf {
     Path::new(HOME).join(number.to_string())
+}
+
+fn root_dir(number: u8) -> PathBuf {
+    directory(number).join("node")
+}
+
+/// The root directory of each run's node.
+pub fn root_dirs() -> Result<impl Iterator<Item = PathBuf>> {
+    Ok(numbers()?.map(root_dir))
 }
 
 fn numbers() -> Result<impl Iterator<Item = u8>> {

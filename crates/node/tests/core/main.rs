@@ -10,4 +10,5 @@ mod schedules;
 mod sources;
 mod status;
 mod throttling;
+mod timelines;
 mod timing;

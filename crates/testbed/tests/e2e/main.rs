@@ -17,6 +17,7 @@ mod doctor;
 mod dra;
 mod environment;
 mod eviction;
+mod explain;
 mod fleet;
 mod guest;
 mod harness;
@@ -58,6 +59,7 @@ fn main() -> std::process::ExitCode {
         static_pods::CASES,
         virtual_nodes::CASES,
         fleet::CASES,
+        explain::CASES,
         dra::CASES,
         csi::CASES,
         run::CASES,

@@ -36,6 +36,7 @@ const LEFT_OUT: &[&str] = &[
 
 /// What has other labels under the two, or depends on chance under one.
 const NOT_COMPARED: &[&str] = &[
+    "/metrics ferrolet_*",
     // The stock kubelet lists every mount of the node, and takes the node's traffic from /proc/diskstats.
     "* container_fs_*,id=/}*",
     // systemd makes the unit's cgroup anew for each agent, which may not have touched a disk.

@@ -1,0 +1,95 @@
+//! The stages of a start, in the agent's account of a pod and in the one event that carries them.
+
+use std::time::Duration;
+
+use ferrolet_rules::timeline::{ANNOTATION, EVENT_REASON, Outcome, Timeline};
+use ferrolet_sim::{Script, Verdicts};
+use serde_json::{Value, json};
+
+use crate::rig::*;
+
+fn explaining(scripts: Scripts) -> Rig {
+    Rig::tuned(scripts, |settings| settings.explains = true)
+}
+
+/// Each event that holds a timeline: how often it was written, and the timeline.
+fn told(rig: &Rig) -> Vec<(u64, Timeline)> {
+    let read = |event: Value| {
+        let timeline = serde_json::from_str(text(&event["metadata"]["annotations"][ANNOTATION])).unwrap();
+        (event["count"].as_u64().unwrap(), timeline)
+    };
+    let events = rig.api.list("/api/v1/namespaces/default/events").into_iter();
+    events.filter(|event| event["reason"] == EVENT_REASON).map(read).collect()
+}
+
+/// In whole seconds.
+fn rows(timeline: &Timeline) -> Vec<String> {
+    let end = |ms: Option<u64>| ms.map(|ms| (ms / 1000).to_string()).unwrap_or_default();
+    timeline.stages.iter().map(|it| format!("{} {}..{}", it.label(), it.begin_ms / 1000, end(it.end_ms))).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quick_start_is_told_once() {
+    let rig = explaining(|name, _| match name {
+        "init" => Script::exits(secs(1), 0),
+        _ => Script { pull_time: secs(2), start_time: secs(1), ..Script::default() },
+    });
+    rig.run("web", app(json!({}), json!({"initContainers": [{"name": "init"}]}))).await;
+    pass(7200).await;
+    let [(1, timeline)] = &told(&rig)[..] else { panic!("{:?}", told(&rig)) };
+    let expected = [
+        "admission 0..0",
+        "prepare 0..0",
+        "sandbox 0..0",
+        "pull init 0..0",
+        "start init 0..0",
+        "init init 0..1",
+        "pull app 1..3",
+        "start app 3..4",
+        "readiness app 4..4",
+    ];
+    assert_eq!((rows(timeline), timeline.outcome), (expected.map(String::from).into(), Some(Outcome::Ready)));
+    assert_eq!(rig.control().account("default", "web").unwrap().1.timeline.as_ref(), Some(timeline));
+
+    rig.restart().await;
+    pass(7200).await;
+    assert_eq!((told(&rig).len(), rig.control().account("default", "web").unwrap().1.timeline), (1, None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stuck_start_is_told_in_the_same_event_as_its_end() {
+    let rig = explaining(|_, _| Script { readiness: Verdicts::failing().then(secs(600), true), ..Script::default() });
+    rig.create("web", app(json!({"readinessProbe": exec("check")}), json!({})));
+    pass(500).await;
+    let [(1, timeline)] = &told(&rig)[..] else { panic!("{:?}", told(&rig)) };
+    assert_eq!(timeline.summary(), "Not ready after 5.0s; unfinished: readiness app");
+    let remarks = || rig.control().account("default", "web").unwrap().1.remarks;
+    assert_eq!(Vec::from_iter(remarks().into_iter().map(|it| it.reason)), ["Unhealthy"]);
+
+    rig.until("web", READY).await;
+    pass(1).await;
+    let [(2, timeline)] = &told(&rig)[..] else { panic!("{:?}", told(&rig)) };
+    assert_eq!((timeline.outcome, timeline.open().count(), remarks().len()), (Some(Outcome::Ready), 0, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_agent_takes_up_a_start_that_is_stuck() {
+    let rig = explaining(|_, _| Script { pull_error: Some("denied".into()), ..Script::default() });
+    rig.create("web", plain());
+    pass(2).await;
+    rig.restart().await;
+    pass(3000).await;
+    // It is told of again before the event would expire.
+    let [(2, timeline)] = &told(&rig)[..] else { panic!("{:?}", told(&rig)) };
+    assert!(timeline.resumed && rows(timeline).contains(&"pull app 0..".into()), "{timeline:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_huge_pod_has_a_bounded_event_though_its_other_events_are_over_their_limit() {
+    let rig = explaining(|_, _| Script { start_time: Duration::from_millis(1), ..Script::default() });
+    let containers = Vec::from_iter((0..70).map(|number| json!({"name": format!("{number:063}")})));
+    rig.create("web", json!({"containers": containers}));
+    pass(60).await;
+    let [(1, timeline)] = &told(&rig)[..] else { panic!("{:?}", told(&rig)) };
+    assert_eq!((timeline.truncated, timeline.stages.len(), timeline.outcome), (true, 3 + 3 * 64, Some(Outcome::Ready)));
+}
