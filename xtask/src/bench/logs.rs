@@ -1,7 +1,7 @@
 //! Writing a container's log, and reading it with `kubectl logs`.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, PipeReader, Read, Write};
 use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -13,18 +13,20 @@ use serde_json::json;
 
 use super::run::{NAMESPACE, Run, milliseconds};
 use super::transfer::{
-    Transfer, kubectl, plain_relay_cpu, pod_running, record_cpu, samples, shared, spawn, time_output, time_printing,
+    MIB, Transfer, kubectl, plain_relay_cpu, pod_running, record_cpu, samples, shared, spawn, time_output,
+    time_printing,
 };
 
 const WRITTEN_MIB: usize = 100;
-/// How much of the large log is read with timestamps.
-const STAMPED_MIB: usize = 64;
+/// How much of the large log is printed, and how much with timestamps. The stock kubelet takes over a minute for a GiB.
+const READ_MIB: usize = 256;
+const STAMPED_MIB: usize = 32;
 
 pub fn measure(run: &mut Run, mebibytes: usize) -> Result<()> {
-    let transfer = Transfer::prepare(run, mebibytes)?;
+    let transfer = Transfer::prepare(run, mebibytes.min(READ_MIB))?;
     short(run)?;
     follow(run)?;
-    large(run, &transfer)?;
+    large(run, &transfer, mebibytes)?;
     write(run, &transfer)?;
     transfer.clean_up(run)
 }
@@ -76,14 +78,16 @@ fn follow(run: &mut Run) -> Result<()> {
 }
 
 /// The log of a container that has exited is not rotated, so it can be as large as wanted.
-fn large(run: &mut Run, transfer: &Transfer) -> Result<()> {
-    let (size, lines) = (transfer.mebibytes, transfer.text.split_inclusive(|byte| *byte == b'\n').collect::<Vec<_>>());
+fn large(run: &mut Run, transfer: &Transfer, size: usize) -> Result<()> {
+    let lines: Vec<_> = transfer.text.split_inclusive(|byte| *byte == b'\n').collect();
     fill(File::options().append(true).open(finished(run, "large", "true")?)?, &lines, size)?;
     let logs = |run: &Run, flags: &[&str]| kubectl(run, &[&["logs", "large"], flags].concat());
 
-    let (name, relay, before) = (format!("Read {size} MiB of logs"), plain_relay_cpu()?, run.agent_cpu()?);
-    run.record(&name, "ms", time_output(run, logs(run, &[]), |output| transfer.check(output, size))?);
-    record_cpu(run, "Read logs", before, size, relay)?;
+    let read = transfer.mebibytes;
+    let (name, limit) = (format!("Read {read} MiB of logs"), format!("--limit-bytes={}", read * MIB));
+    let (relay, before) = (plain_relay_cpu()?, run.agent_cpu()?);
+    run.record(&name, "ms", time_output(run, logs(run, &[&limit]), |output| transfer.check(output, read))?);
+    record_cpu(run, "Read logs", before, read, relay)?;
     run.record_floor(&name, vec![transfer.without_agent(run)?]);
 
     let last_ten = lines[lines.len() - 10..].concat();
@@ -96,7 +100,7 @@ fn large(run: &mut Run, transfer: &Transfer) -> Result<()> {
     let stamped = size.min(STAMPED_MIB);
     let tail = format!("--tail={}", stamped * lines.len());
     let mut printed = Vec::new();
-    let keep = |mut output: std::io::PipeReader| Ok(output.read_to_end(&mut printed).map(drop)?);
+    let keep = |mut output: PipeReader| Ok(output.read_to_end(&mut printed).map(drop)?);
     let took = time_output(run, logs(run, &["--timestamps", &tail]), keep)?;
     let mut rest = printed.as_slice();
     for block in size - stamped..size {
