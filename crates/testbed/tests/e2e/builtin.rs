@@ -1,5 +1,7 @@
 //! What only the built-in runtime has: its supervisor, its files, its commands, and the change to and from it.
 
+use std::fs::File;
+
 use ferrolet_testbed::images::REGISTRY;
 use ferrolet_testbed::{AGENT, Agent, Runtime};
 
@@ -7,6 +9,7 @@ use crate::harness::*;
 
 pub const CASES: &[Case] = &[
     case!(containers_can_be_listed_inspected_and_read),
+    case!(followed_container_is_read_to_its_end),
     case!(containers_that_exit_at_once_keep_output_and_code),
     case!(runtime_class_names_an_oci_runtime),
     case!(images_stop_signal_is_sent),
@@ -53,6 +56,19 @@ fn containers_can_be_listed_inspected_and_read(t: &Test) -> Result<()> {
         &format!("{:#}", containers(t, &["clear"]).expect_err("the agent runs")),
         "another ferrolet is using",
     );
+    Ok(())
+}
+
+fn followed_container_is_read_to_its_end(t: &Test) -> Result<()> {
+    let script = format!("echo before; {}; sleep 1; echo after", await_file("go"));
+    let pod = t.start("pod", t.sharing(once(running(&script, json!({})))))?;
+    let mut command = t.cluster.command(t.agent.program());
+    command.args(["containers", "logs", "--follow"]).arg(t.container_id(&pod));
+    let mut follower = t.cluster.spawn(command.stdout(File::create(t.cluster.path(&t.shared("seen")))?))?;
+    t.wait_lines("seen", 1)?;
+    t.give("go")?;
+    assert!(follower.wait()?.success());
+    assert_eq!(t.lines("seen"), ["before", "after"]);
     Ok(())
 }
 
