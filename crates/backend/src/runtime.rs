@@ -31,6 +31,12 @@ pub trait ContainerRuntime: NodeBackend {
     /// Every pod of which the runtime holds anything. Those that nobody wants are stopped and removed.
     async fn pods(&self) -> Result<Vec<HeldPod>>;
 
+    /// Whether [`pods`](Self::pods) also reports each pod that is not as [`observe`](Self::observe) last gave it. That
+    /// one call then catches a lost hint, and the node seldom reads a quiet pod.
+    fn compares_when_listing(&self) -> bool {
+        false
+    }
+
     /// Where the volumes are kept, for a runtime that has any.
     fn storage(&self) -> Option<Arc<dyn PodStorage>> {
         None

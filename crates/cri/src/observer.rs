@@ -33,12 +33,10 @@ pub struct Observer {
     meter: Arc<Meter>,
     logs: Arc<LogFiles>,
     pub notifier: OnceLock<Notifier>,
-    /// By the id of the sandbox or container.
-    known: Mutex<HashMap<String, Known>>,
+    known: Mutex<HashMap<PodUid, Vec<Known>>>,
 }
 
 struct Known {
-    pod: PodUid,
     facts: Facts,
     /// Whether this agent has asked for its end.
     stopped: bool,
@@ -56,6 +54,55 @@ enum Facts {
     Container(Box<ContainerFacts>),
 }
 
+impl Facts {
+    fn id(&self) -> &str {
+        match self {
+            Self::Sandbox(sandbox, _) => &sandbox.id,
+            Self::Container(container) => &container.id,
+        }
+    }
+
+    fn is_running(&self) -> bool {
+        match self {
+            Self::Sandbox(sandbox, _) => sandbox.ready,
+            Self::Container(container) => container.is_running(),
+        }
+    }
+
+    /// Whether these still hold for something that is listed in this state.
+    fn hold_for(&self, listed: Listed) -> bool {
+        match self {
+            Self::Sandbox(..) => self.is_running() == (listed == Listed::Running),
+            Self::Container(container) => matches!(
+                (&container.state, listed),
+                (ContainerState::Running { .. }, Listed::Running) | (ContainerState::Exited(_), Listed::Ended)
+            ),
+        }
+    }
+}
+
+/// The state of a sandbox or a run in the runtime's lists.
+#[derive(Clone, Copy, PartialEq)]
+enum Listed {
+    Running,
+    Ended,
+    Unsettled,
+}
+
+impl Listed {
+    fn sandbox(listed: &api::PodSandbox) -> Self {
+        if listed.state() == PodSandboxState::SandboxReady { Self::Running } else { Self::Ended }
+    }
+
+    fn container(listed: &api::Container) -> Self {
+        match listed.state() {
+            api::ContainerState::ContainerRunning => Self::Running,
+            api::ContainerState::ContainerExited => Self::Ended,
+            _ => Self::Unsettled,
+        }
+    }
+}
+
 impl Observer {
     pub fn new(client: Arc<Client>, meter: Arc<Meter>, logs: Arc<LogFiles>) -> Self {
         Self { client, meter, logs, notifier: OnceLock::new(), known: Mutex::default() }
@@ -65,12 +112,14 @@ impl Observer {
     pub async fn observe(&self, pod: &PodRef) -> Result<PodFacts, CallError> {
         let (sandboxes, containers) = self.list(labels::selector(&pod.uid)).await?;
         let listed: HashSet<_> =
-            sandboxes.iter().map(|one| &one.id).chain(containers.iter().map(|one| &one.id)).collect();
-        self.known.lock().retain(|id, known| known.pod != pod.uid || listed.contains(id));
+            sandboxes.iter().map(|one| &*one.id).chain(containers.iter().map(|one| &*one.id)).collect();
+        if let Some(known) = self.known.lock().get_mut(&pod.uid) {
+            known.retain(|known| listed.contains(known.facts.id()));
+        }
 
         let (sandboxes, containers) = try_join(
-            try_join_all(sandboxes.iter().map(|listed| async { self.keep(pod, self.sandbox(listed).await) })),
-            try_join_all(containers.iter().map(|listed| async { self.keep(pod, self.container(listed).await) })),
+            try_join_all(sandboxes.iter().map(|listed| async { self.keep(pod, self.sandbox(pod, listed).await) })),
+            try_join_all(containers.iter().map(|listed| async { self.keep(pod, self.container(pod, listed).await) })),
         )
         .await?;
         let mut all = PodFacts::default();
@@ -83,41 +132,61 @@ impl Observer {
         Ok(all)
     }
 
-    /// Every pod that has a sandbox or a container.
+    /// Every pod that has a sandbox or a container. Those that are not as last observed are reported as changed.
     pub async fn pods(&self) -> Result<BTreeMap<PodUid, HeldPod>, CallError> {
         let (sandboxes, containers) = self.list(Labels::new()).await?;
+        if let Some(notifier) = self.notifier.get() {
+            self.outdated(&sandboxes, &containers).iter().for_each(|pod| notifier.pod_changed(pod));
+        }
         Ok(held_pods(sandboxes, &containers))
+    }
+
+    /// The pods with something that has come, gone or changed unseen, or that runs with no watch on it.
+    fn outdated(&self, sandboxes: &[api::PodSandbox], containers: &[api::Container]) -> Vec<PodUid> {
+        let sandboxes = sandboxes.iter().map(|one| (&*one.id, (Listed::sandbox(one), &one.labels)));
+        let containers = containers.iter().map(|one| (&*one.id, (Listed::container(one), &one.labels)));
+        let mut unmatched: HashMap<_, _> = sandboxes.chain(containers).collect();
+        let mut outdated = Vec::new();
+        for (pod, all) in self.known.lock().iter() {
+            for Known { facts, watch, .. } in all {
+                let holds = unmatched.remove(facts.id()).is_some_and(|(listed, _)| facts.hold_for(listed));
+                if !holds || (facts.is_running() && watch.as_ref().is_none_or(AbortOnDropHandle::is_finished)) {
+                    outdated.push(pod.clone());
+                }
+            }
+        }
+        outdated.extend(unmatched.into_values().filter_map(|(_, labels)| Some(labels::owner(labels)?.uid)));
+        outdated
     }
 
     /// A pod's ready sandbox, as last observed.
     pub fn sandbox_of(&self, pod: &str) -> Option<String> {
-        let ready =
-            |known: &Known| *known.pod == *pod && matches!(&known.facts, Facts::Sandbox(sandbox, _) if sandbox.ready);
-        self.known.lock().iter().find(|(_, known)| ready(known)).map(|(id, _)| id.clone())
+        let ready = |known: &&Known| matches!(&known.facts, Facts::Sandbox(sandbox, _) if sandbox.ready);
+        self.known.lock().get(pod)?.iter().find(ready).map(|known| known.facts.id().to_owned())
     }
 
     /// The names of a pod's running containers, as last observed.
     pub fn running(&self, pod: &str) -> Vec<String> {
         let name = |known: &Known| match &known.facts {
-            Facts::Container(run) if *known.pod == *pod && run.is_running() && !known.stopped => Some(run.name.clone()),
+            Facts::Container(run) if run.is_running() && !known.stopped => Some(run.name.clone()),
             _ => None,
         };
-        self.known.lock().values().filter_map(name).collect()
+        self.known.lock().get(pod).into_iter().flatten().filter_map(name).collect()
     }
 
     /// The call that stops something returns when it has ended, so until the next look a watch would only add calls.
     pub fn stopping(&self, id: &str) {
-        if let Some(known) = self.known.lock().get_mut(id) {
+        if let Some(known) = self.known.lock().values_mut().flatten().find(|known| known.facts.id() == id) {
             (known.stopped, known.watch) = (true, None);
         }
     }
 
     pub fn forget(&self, id: &str) {
-        self.known.lock().remove(id);
+        self.known.lock().values_mut().for_each(|all| all.retain(|known| known.facts.id() != id));
     }
 
     pub fn forget_pod(&self, pod: &PodUid) {
-        self.known.lock().retain(|_, known| known.pod != *pod);
+        self.known.lock().remove(pod);
     }
 
     async fn list(&self, label_selector: Labels) -> Result<(Vec<api::PodSandbox>, Vec<api::Container>), CallError> {
@@ -128,31 +197,29 @@ impl Observer {
         Ok((sandboxes.items, containers.containers))
     }
 
-    async fn sandbox(&self, listed: &api::PodSandbox) -> Result<Facts, CallError> {
-        let ready = listed.state() == PodSandboxState::SandboxReady;
-        let facts = match self.recall(&listed.id) {
-            Some((Facts::Sandbox(facts, _), _)) if facts.ready == ready => facts,
-            _ => status::sandbox_facts(&self.client, &listed.id).await?,
-        };
-        Ok(Facts::Sandbox(facts, status::time(listed.created_at)))
+    async fn sandbox(&self, pod: &PodRef, listed: &api::PodSandbox) -> Result<Facts, CallError> {
+        match self.recall(pod, &listed.id) {
+            Some((facts, _)) if facts.hold_for(Listed::sandbox(listed)) => Ok(facts),
+            _ => Ok(Facts::Sandbox(
+                status::sandbox_facts(&self.client, &listed.id).await?,
+                status::time(listed.created_at),
+            )),
+        }
     }
 
-    async fn container(&self, listed: &api::Container) -> Result<Facts, CallError> {
-        let known = self.recall(&listed.id);
-        let stopped = known.as_ref().is_some_and(|(_, stopped)| *stopped);
-        let unchanged = |facts: &ContainerFacts| match facts.state {
-            ContainerState::Running { .. } => listed.state() == api::ContainerState::ContainerRunning,
-            ContainerState::Exited(_) => listed.state() == api::ContainerState::ContainerExited,
-            ContainerState::Created | ContainerState::Unknown => false,
-        };
-        Ok(Facts::Container(match known {
-            Some((Facts::Container(facts), _)) if unchanged(&facts) => facts,
-            _ => status::container_facts(&self.client, listed, stopped).await?.into(),
-        }))
+    async fn container(&self, pod: &PodRef, listed: &api::Container) -> Result<Facts, CallError> {
+        match self.recall(pod, &listed.id) {
+            Some((facts, _)) if facts.hold_for(Listed::container(listed)) => Ok(facts),
+            known => {
+                let stopped = known.is_some_and(|(_, stopped)| stopped);
+                Ok(Facts::Container(status::container_facts(&self.client, listed, stopped).await?.into()))
+            }
+        }
     }
 
-    fn recall(&self, id: &str) -> Option<(Facts, bool)> {
-        self.known.lock().get(id).map(|known| (known.facts.clone(), known.stopped))
+    fn recall(&self, pod: &PodRef, id: &str) -> Option<(Facts, bool)> {
+        let known = self.known.lock();
+        known.get(&pod.uid)?.iter().find(|known| known.facts.id() == id).map(|it| (it.facts.clone(), it.stopped))
     }
 
     /// Remembers what was read, and watches it if it runs. What was removed since it was listed is left out.
@@ -161,18 +228,18 @@ impl Observer {
             Err(error) if error.is(Code::NotFound) => return Ok(None),
             other => other?,
         };
-        let (kind, id, running) = match &facts {
-            Facts::Sandbox(sandbox, _) => (Kind::Sandbox, sandbox.id.to_string(), sandbox.ready),
-            Facts::Container(container) => (Kind::Container, container.id.to_string(), container.is_running()),
-        };
+        let (id, running) = (facts.id(), facts.is_running());
+        let kind = if matches!(facts, Facts::Sandbox(..)) { Kind::Sandbox } else { Kind::Container };
         let mut known = self.known.lock();
-        let (stopped, watch, tracked) =
-            known.remove(&id).map(|old| (old.stopped, old.watch, old.tracked)).unwrap_or_default();
+        let known = known.entry(pod.uid.clone()).or_default();
+        let old = known.iter().position(|known| known.facts.id() == id).map(|at| known.swap_remove(at));
+        let (stopped, watch, tracked) = old.map(|old| (old.stopped, old.watch, old.tracked)).unwrap_or_default();
         let tracked = if running { tracked } else { Arc::default() };
         let watch = watch
             .filter(|watch| !watch.is_finished())
-            .or_else(|| running.then(|| self.watch(pod, kind, &id, self.tracker(pod, &id, &facts, &tracked)))?);
-        known.insert(id, Known { pod: pod.uid.clone(), facts: facts.clone(), stopped, watch, tracked });
+            .or_else(|| running.then(|| self.watch(pod, kind, id, self.tracker(pod, id, &facts, &tracked)))?);
+        known.reserve_exact(1);
+        known.push(Known { facts: facts.clone(), stopped, watch, tracked });
         Ok(Some(facts))
     }
 

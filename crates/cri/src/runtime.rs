@@ -62,6 +62,10 @@ impl ContainerRuntime for CriRuntime {
         Ok(pods.into_values().collect())
     }
 
+    fn compares_when_listing(&self) -> bool {
+        true
+    }
+
     fn storage(&self) -> Option<Arc<dyn PodStorage>> {
         Some(self.storage.clone())
     }
