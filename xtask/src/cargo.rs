@@ -26,8 +26,12 @@ pub fn command() -> Command {
 
 /// Runs `cargo build` with `options`, and gives its messages, one JSON object a line.
 pub fn build(options: &[&str]) -> Result<String> {
+    compile("build", options)
+}
+
+fn compile(verb: &str, options: &[&str]) -> Result<String> {
     let mut build = command();
-    build.args(["build", "--message-format=json-render-diagnostics"]).args(options).stderr(Stdio::inherit());
+    build.args([verb, "--message-format=json-render-diagnostics"]).args(options).stderr(Stdio::inherit());
     let output = build.output().context("cannot run cargo")?;
     ensure!(output.status.success(), "the build failed");
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
@@ -38,9 +42,19 @@ pub fn build_agent(options: &[&str]) -> Result<PathBuf> {
     build_program("ferrolet", options)
 }
 
-/// The same for the program called `name`.
+/// A release build that keeps its symbols. A change to the profile would change the hashes in their names too.
+pub fn build_agent_with_symbols() -> Result<PathBuf> {
+    let options = ["--package=ferrolet", "--bin=ferrolet", "--release", "--", "-Cstrip=none"];
+    program_in(&compile("rustc", &options)?, "ferrolet")
+}
+
+/// As [`build_agent`], for the program called `name`.
 pub fn build_program(name: &str, options: &[&str]) -> Result<PathBuf> {
-    build(options)?
+    program_in(&build(options)?, name)
+}
+
+fn program_in(messages: &str, name: &str) -> Result<PathBuf> {
+    messages
         .lines()
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())
         .filter(|artifact| artifact["target"]["name"] == name && artifact["profile"]["test"] == false)

@@ -71,7 +71,7 @@ fn run(Arguments { agent, runtime, task }: Arguments) -> Result<()> {
             demo::run(&options, &given_or_built(&["--package=ferrolet"])?.on(runtime.unwrap_or_default()))
         }
         Task::VmTest(options) => vm_test::run(&options, agent, runtime.unwrap_or_default()),
-        Task::Layout => layout::run(&given_or_built(layout::BUILD)?),
+        Task::Layout => layout::run(&Agent::at(agent.map_or_else(cargo::build_agent_with_symbols, Ok)?)?),
         Task::Package(options) => package::run(&options, agent),
         Task::Test(options) => test::run(&options, agent, runtime),
         Task::Bench(options) => {

@@ -20,15 +20,18 @@ use self::tracer::Tracer;
 use crate::bench::{NAMESPACE, Run};
 use crate::cargo;
 
-/// Cargo's options for a release build that keeps its symbols.
-pub const BUILD: &[&str] = &["--package=ferrolet", "--release", "--config=profile.release.strip=false"];
 const LIST: &str = "crates/ferrolet/hot.ld";
 /// So much of a name tells functions apart about as well as all of it.
 const LONGEST_STEM: usize = 80;
+/// A literal start lets the linker refuse most sections at a glance, which a pattern of the hash alone would not.
+const EXACT_PREFIX: usize = 28;
 /// About how much code the kernel maps for one function that runs among others that do not.
 const COST_OF_A_STRAY: u64 = 24 << 10;
 /// Long enough for a lease, a status and a round of housekeeping.
 const REST: Duration = Duration::from_secs(12);
+
+/// Enough pods to make maps grow and queues form.
+const BURST: usize = 40;
 
 /// A program's Rust functions, by their places.
 type Functions = BTreeMap<u64, Function>;
@@ -43,22 +46,34 @@ struct Function {
 pub fn run(agent: &Agent) -> Result<()> {
     ensure!(env::consts::ARCH == "x86_64", "the tracer needs x86-64; its list serves other machines too");
     let functions = functions(agent.program())?;
-    let (mut text, mut listed) = (String::new(), BTreeSet::new());
+    let mut traces = Vec::new();
     for runtime in [Runtime::Containerd, Runtime::Builtin] {
-        let entered = trace(&agent.on(runtime), &functions)?;
-        let stems = worth_listing(&functions, &entered);
-        text += &format!("    /* On the runtime {}. */\n    *(\n", runtime.name());
-        text.extend(stems.into_iter().filter(|stem| listed.insert(*stem)).map(|stem| format!(".text.{stem}*\n")));
+        traces.push(trace(&agent.on(runtime), &functions)?);
+    }
+    let (over_cri, builtin) = (&traces[0], &traces[1]);
+    let exactly =
+        |places: BTreeSet<u64>| places.iter().flat_map(|at| &functions[at].names).map(|it| exact(it)).collect();
+    // What only one runtime needs lies at either end, so that each maps one stretch.
+    let groups: [(&str, BTreeSet<String>); 4] = [
+        ("Only over CRI", exactly(over_cri - builtin)),
+        ("On either runtime", exactly(over_cri & builtin)),
+        ("Only on the built-in runtime", exactly(builtin - over_cri)),
+        ("The same in a build with other hashes", worth_listing(&functions, &(over_cri | builtin))),
+    ];
+    let mut text = String::new();
+    for (title, patterns) in groups {
+        eprintln!("==> {title}: {} names", patterns.len());
+        text += &format!("    /* {title}. */\n    *(\n");
+        text.extend(patterns.iter().map(|pattern| format!(".text.{pattern}*\n")));
         text += "    )\n";
     }
     let heading = "/* The functions that a working node runs. `cargo xtask layout` writes this file. */";
     let script = format!("{heading}\nSECTIONS {{\n  .text.hot : {{\n{text}  }}\n}} INSERT BEFORE .text;\n");
-    eprintln!("==> Listed {} names", listed.len());
     Ok(fs::write(cargo::workspace().join(LIST), script)?)
 }
 
 /// A stem also matches the other instances of a generic function, so it is listed only if it saves more than they cost.
-fn worth_listing<'a>(functions: &'a Functions, entered: &BTreeSet<u64>) -> Vec<&'a str> {
+fn worth_listing(functions: &Functions, entered: &BTreeSet<u64>) -> BTreeSet<String> {
     let mut sums = BTreeMap::<_, (u64, u64)>::new();
     for (place, Function { size, names }) in functions {
         for name in names {
@@ -68,7 +83,7 @@ fn worth_listing<'a>(functions: &'a Functions, entered: &BTreeSet<u64>) -> Vec<&
             if entered.contains(place) { *saved += COST_OF_A_STRAY / shares } else { *cost += size / shares }
         }
     }
-    sums.into_iter().filter(|(_, (saved, cost))| saved > cost).map(|(stem, _)| stem).collect()
+    sums.into_iter().filter(|(_, (saved, cost))| saved > cost).map(|(stem, _)| stem.to_owned()).collect()
 }
 
 fn functions(program: &Path) -> Result<Functions> {
@@ -88,15 +103,30 @@ fn functions(program: &Path) -> Result<Functions> {
     Ok(functions)
 }
 
+/// A pattern for one instance of a function. Its hash outlasts most edits, but not a new compiler, a new version of a
+/// crate, or a build from another source such as a git URL.
+fn exact(name: &str) -> String {
+    match name.rsplit_once("17h").filter(|_| name.starts_with("_ZN")) {
+        Some((path, hash)) => format!("{path:.EXACT_PREFIX$}*{hash:.10}"),
+        None => without_number(name).to_owned(),
+    }
+}
+
+fn without_number(name: &str) -> &str {
+    name.trim_end_matches(|it: char| it.is_ascii_digit() || it == '.')
+}
+
 /// A name without the hash and the number that differ from build to build.
 fn stem(name: &str) -> &str {
-    let name = name.trim_end_matches(|it: char| it.is_ascii_digit() || it == '.');
+    let name = without_number(name);
     let end = name.rfind("17h").filter(|_| name.starts_with("_ZN")).map_or(name.len(), |hash| hash + "17h".len());
     &name[..end.min(LONGEST_STEM)]
 }
 
 fn trace(agent: &Agent, functions: &Functions) -> Result<BTreeSet<u64>> {
     eprintln!("==> Tracing the agent on the runtime {}", agent.runtime().name());
+    // Each routine must come round while it is traced.
+    let agent = &agent.with_config(json!({"syncFrequency": "5s", "volumeStatsAggPeriod": "5s"}));
     let run = Run::prepare(agent)?;
     let cluster = &run.cluster;
     // The agent then waits a second before it ends its start-up.
@@ -143,6 +173,7 @@ fn work(run: &Run) -> Result<()> {
     run.time_pod("server", spec, ready)?;
     let job = json!({"restartPolicy": "Never", "containers": [container("main", "true", json!({}))]});
     run.time_pod("job", job, phase("Succeeded"))?;
+    run.start_burst(&(0..BURST).map(|n| format!("burst-{n}")).collect::<Vec<_>>())?;
     scrape(&run.cluster)?;
     sleep(REST);
     scrape(&run.cluster)?;
@@ -170,6 +201,17 @@ mod tests {
             ("_RNvCs1_4core17has_seventeen_run.6771", "_RNvCs1_4core17has_seventeen_run"),
         ] {
             assert_eq!(stem(name), expected);
+        }
+    }
+
+    #[test]
+    fn an_exact_pattern_keeps_the_hash() {
+        for (name, expected) in [
+            ("_ZN5tokio3raw4poll17hba551b30ee3b532dE.12", "_ZN5tokio3raw4poll*ba551b30ee"),
+            ("_ZN1a17handle_everything_and_then_some17h0123456789abcdefE", "_ZN1a17handle_everything_and*0123456789"),
+            ("_RNvCs1_4core17has_seventeen_run.6771", "_RNvCs1_4core17has_seventeen_run"),
+        ] {
+            assert_eq!(exact(name), expected);
         }
     }
 }
