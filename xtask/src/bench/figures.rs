@@ -113,6 +113,11 @@ pub fn rounded(value: f64) -> String {
     }
 }
 
+/// A whole number for a row's name, such as `5,000`.
+pub fn counted(count: usize) -> String {
+    if count < 1000 { count.to_string() } else { format!("{},{:03}", counted(count / 1000), count % 1000) }
+}
+
 /// A ratio, such as `4.7x` or `25x`.
 pub fn times(ratio: f64) -> String {
     if ratio < 99.5 { format!("{ratio:.*}x", usize::from(ratio < 9.95)) } else { format!("{}x", rounded(ratio)) }

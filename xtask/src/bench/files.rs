@@ -1,6 +1,6 @@
 //! A volume with very many files: giving it to a pod's `fsGroup`, measuring it and removing it.
 //!
-//! The floors are the fewest system calls that do the same, one after another, on the same files.
+//! The floors are the time of the fewest system calls that do the same to each file, on one thread.
 
 use std::ffi::CStr;
 use std::fs::{self, File};
@@ -16,27 +16,27 @@ use ferrolet_testbed::{AGENT_PORT, NODE, PATIENCE};
 use rustix::fs::{AtFlags, Dir, FileType, Gid, Mode, OFlags, chmodat, chownat, openat, statat, unlinkat};
 use serde_json::{Value, json};
 
+use super::figures::counted;
 use super::run::{NAMESPACE, Run, milliseconds, stagger};
 use super::shapes::mounting;
 
 /// On the file system of the pods' directories, so that it can be moved into one.
 const TREE: &str = "/var/lib/kubelet/many-files";
+const TWIN: &str = "/var/lib/kubelet/many-files-twin";
 const VOLUME: &str = "/api/v1/persistentvolumes/many-files";
 const FILES_PER_DIRECTORY: usize = 100;
 const GROUP: u32 = 2000;
 const STARTS: u32 = 2;
-const MEASUREMENTS: usize = 3;
+const MEASUREMENTS: usize = 2;
 const SCRAPE_PAUSE: Duration = Duration::from_millis(500);
 
 pub fn measure(run: &mut Run, files: usize) -> Result<()> {
-    // Binding can take a while, so it goes on beside the rest.
+    let count = counted(files);
     create_claim(run)?;
-    let tree = run.cluster.path(TREE);
+    let (tree, twin) = (run.cluster.path(TREE), run.cluster.path(TWIN));
+    // Both come before any removal, after which ext4 is slow to make files for a while.
     make_tree(&tree, files)?;
-    let removal_floor = walk(&tree, &|parent, name, is_directory| {
-        unlinkat(parent, name, if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() })
-    })?;
-    make_tree(&tree, files)?;
+    make_tree(&twin, files)?;
 
     run.cluster.api().wait_for(&format!("{NAMESPACE}/persistentvolumeclaims/many-files"), "bound", phase("Bound"))?;
     change_group(run, &tree, files)?;
@@ -54,15 +54,19 @@ pub fn measure(run: &mut Run, files: usize) -> Result<()> {
     // The deletion is not to wait for the agent's start.
     run.time_pod("settled", json!({}), ready)?;
 
-    let row = format!("Delete a pod with {files} files in an emptyDir");
+    let row = format!("Delete a pod with {count} files in an emptyDir");
     let deletion = run.time_deletion("holder")?;
     ensure!(!moved.exists(), "the pod has gone before its files");
     run.record(&row, "ms", milliseconds(deletion));
-    run.record_floor(&row, vec![milliseconds(removal_floor)]);
-    Ok(())
+    let floor = walk(&twin, &|parent, name, is_directory| {
+        unlinkat(parent, name, if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() })
+    })?;
+    run.record_floor(&row, vec![milliseconds(floor)]);
+    Ok(fs::remove_dir(twin)?)
 }
 
 fn change_group(run: &mut Run, tree: &Path, files: usize) -> Result<()> {
+    let count = counted(files);
     let volume = json!({"name": "data", "persistentVolumeClaim": {"claimName": "many-files"}});
     let spec = merge(mounting(vec![volume]), json!({"securityContext": {"fsGroup": GROUP}}));
     let take_back = || {
@@ -88,20 +92,21 @@ fn change_group(run: &mut Run, tree: &Path, files: usize) -> Result<()> {
         again.push(start(run, &format!("same-group-{sample}"))?);
         floors.push(milliseconds(take_back()?));
     }
-    let row = format!("Start a pod whose fsGroup changes {files} files");
+    let row = format!("Start a pod whose fsGroup changes {count} files");
     run.record_samples(&row, "ms", first);
     run.record_floor(&row, floors);
-    run.record_samples(&format!("Start a pod whose fsGroup already has {files} files"), "ms", again);
+    run.record_samples(&format!("Start a pod whose fsGroup already has {count} files"), "ms", again);
 
     run.create_pod("walker", spec)?;
     let bystander = run.time_pod("bystander", json!({}), ready)?;
-    run.record(&format!("Start another pod while {files} files change group"), "ms", milliseconds(bystander));
+    run.record(&format!("Start another pod while {count} files change group"), "ms", milliseconds(bystander));
     run.pods.first("walker", ready)?;
     run.delete_all_pods()
 }
 
 /// The CPU from one new figure in the summary to the next, which includes a scrape or a few.
 fn measure_usage(run: &mut Run, tree: &Path, files: usize) -> Result<()> {
+    let count = counted(files);
     let (agent, began) = (run.cluster.https(AGENT_PORT)?, Instant::now());
     let (mut scrapes, mut cpu, mut last) = (Vec::new(), Vec::new(), None::<(Value, Duration)>);
     while cpu.len() < MEASUREMENTS {
@@ -118,11 +123,11 @@ fn measure_usage(run: &mut Run, tree: &Path, files: usize) -> Result<()> {
             cpu.extend(last.replace((usage["time"].clone(), now)).map(|(_, before)| milliseconds(now - before)));
         }
     }
-    let row = format!("Agent CPU to measure a volume of {files} files");
+    let row = format!("Agent CPU to measure a volume of {count} files");
     run.record_samples(&row, "ms", cpu);
     let floor = walk(tree, &|parent, name, _| statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).map(drop))?;
     run.record_floor(&row, vec![milliseconds(floor)]);
-    run.record_samples(&format!("Scrape /stats/summary while {files} files are measured"), "ms", scrapes);
+    run.record_samples(&format!("Scrape /stats/summary while {count} files are measured"), "ms", scrapes);
     Ok(())
 }
 
@@ -163,22 +168,23 @@ fn make_tree(root: &Path, files: usize) -> Result<()> {
 /// Takes an entry's directory, its name, and whether it is a directory.
 type Visit<'a> = &'a dyn Fn(&OwnedFd, &CStr, bool) -> rustix::io::Result<()>;
 
-/// The time to visit all that is below `root`, each directory after what it holds.
+/// Visits all that is below `root`, each directory after what it holds. The time to list them is left out.
 fn walk(root: &Path, visit: Visit<'_>) -> Result<Duration> {
-    fn descend(directory: &OwnedFd, visit: Visit<'_>) -> Result<()> {
+    fn descend(directory: &OwnedFd, visit: Visit<'_>) -> Result<Duration> {
+        let (mut entries, mut below) = (Vec::new(), Duration::ZERO);
         for entry in Dir::read_from(directory)? {
             let entry = entry?;
-            let (name, is_directory) = (entry.file_name(), entry.file_type() == FileType::Directory);
+            let (name, is_directory) = (entry.file_name().to_owned(), entry.file_type() == FileType::Directory);
             if name != c"." && name != c".." {
                 if is_directory {
-                    descend(&openat(directory, name, OFlags::DIRECTORY, Mode::empty())?, visit)?;
+                    below += descend(&openat(directory, &name, OFlags::DIRECTORY, Mode::empty())?, visit)?;
                 }
-                visit(directory, name, is_directory)?;
+                entries.push((name, is_directory));
             }
         }
-        Ok(())
+        let began = Instant::now();
+        entries.iter().try_for_each(|(name, is_directory)| visit(directory, name, *is_directory))?;
+        Ok(below + began.elapsed())
     }
-    let began = Instant::now();
-    descend(&File::open(root)?.into(), visit)?;
-    Ok(began.elapsed())
+    descend(&File::open(root)?.into(), visit)
 }

@@ -3,21 +3,25 @@
 //! The Services stay, since removing them takes longer than a new cluster does.
 
 use std::collections::HashSet;
-use std::thread;
 use std::time::Instant;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use ferrolet_testbed::object::{pod, ready, text};
 use serde_json::json;
 
+use super::figures::counted;
 use super::run::{Run, milliseconds, stagger};
 use super::usage;
 
 const CROWDED: &str = "/api/v1/namespaces/crowded";
 const WRITERS: usize = 8;
-const SAMPLES: u32 = 3;
+/// The OCI runtimes set variables one by one, each after a search of the others, which takes seconds.
+const LINKED_SAMPLES: u32 = 2;
+const SAMPLES: usize = 5;
 
 pub fn measure(run: &mut Run, count: usize) -> Result<()> {
+    let services = counted(count);
     run.cluster.api().create_namespace("crowded")?;
     let pods = run.cluster.api().watch(&format!("{CROWDED}/pods"))?;
     let start = |run: &Run, name: &str| {
@@ -33,11 +37,11 @@ pub fn measure(run: &mut Run, count: usize) -> Result<()> {
     let (memory, cpu) = (usage::memory_mib(run.agent_pid()?)?, run.agent_cpu()?);
     let addresses = create_services(run, count)?;
     let (memory, cpu) = (usage::memory_mib(run.agent_pid()?)? - memory, run.agent_cpu()? - cpu);
-    run.record(&format!("Agent CPU while {count} Services are created"), "ms", milliseconds(cpu));
-    run.record(&format!("Agent memory added by {count} Services"), "MiB", memory);
+    run.record(&format!("Agent CPU while {services} Services are created"), "ms", milliseconds(cpu));
+    run.record(&format!("Agent memory added by {services} Services"), "MiB", memory);
 
     let [mut starts, mut floors, mut cpu] = [const { Vec::new() }; 3];
-    for sample in 0..SAMPLES {
+    for sample in 0..LINKED_SAMPLES {
         let runtime_before = run.runtime_time()?;
         stagger(sample);
         let before = run.agent_cpu()?;
@@ -46,21 +50,19 @@ pub fn measure(run: &mut Run, count: usize) -> Result<()> {
         floors.push(milliseconds(run.runtime_time()? - runtime_before));
     }
     check_variables(run, "linked-0", &addresses)?;
-    let row = format!("Start a pod with variables for {count} Services");
+    let row = format!("Start a pod with variables for {services} Services");
     run.record_samples(&row, "ms", starts);
     run.record_floor(&row, floors);
-    run.record_samples(&format!("Agent CPU to start a pod with variables for {count} Services"), "ms", cpu);
+    run.record_samples(&format!("Agent CPU to start a pod with variables for {services} Services"), "ms", cpu);
 
-    run.record_times(
-        &format!("Start a pod with {count} Services in another namespace"),
-        SAMPLES.try_into()?,
-        |run, n| run.time_pod(&format!("elsewhere-{n}"), json!({}), ready),
-    )?;
+    run.record_times(&format!("Start a pod with {services} Services in another namespace"), SAMPLES, |run, n| {
+        run.time_pod(&format!("elsewhere-{n}"), json!({}), ready)
+    })?;
     let restart = run.restart_agent()?;
-    run.record(&format!("Restart the agent and start a pod, with {count} Services"), "ms", milliseconds(restart));
+    run.record(&format!("Restart the agent and start a pod, with {services} Services"), "ms", milliseconds(restart));
 
     run.cluster.api().delete(&format!("{CROWDED}/pods"))?;
-    (0..SAMPLES).try_for_each(|sample| pods.deletion(&format!("linked-{sample}")).map(drop))?;
+    (0..LINKED_SAMPLES).try_for_each(|sample| pods.deletion(&format!("linked-{sample}")).map(drop))?;
     pods.deletion("resident").map(drop)
 }
 
@@ -82,7 +84,10 @@ fn create_services(run: &Run, count: usize) -> Result<Vec<String>> {
 }
 
 fn check_variables(run: &Run, pod: &str, addresses: &[String]) -> Result<()> {
-    let environment = run.cluster.kubectl(&["exec", "--namespace=crowded", pod, "--", "cat", "/proc/1/environ"])?;
+    let environments = fs::read_dir(run.cluster.path("/proc"))?.flatten().map(|it| it.path().join("environ"));
+    let host_name = format!("HOSTNAME={pod}\0");
+    let environment = environments.flat_map(fs::read_to_string).find(|it| it.contains(&host_name));
+    let environment = environment.with_context(|| format!("{pod} has no process"))?;
     let variables: HashSet<&str> = environment.split('\0').collect();
     for (n, address) in addresses.iter().enumerate() {
         let wanted = format!("SVC_{n}_PORT_80_TCP=tcp://{address}:80");

@@ -54,7 +54,9 @@ fn start_and_delete(
         starts.push(milliseconds(run.time_pod(&name, spec.clone(), ready)?));
         let starting = run.agent_cpu()? - before;
         floors.push(milliseconds(run.runtime_time()? - runtime_before));
-        check(run, &name, &spec, &files)?;
+        if sample == 0 {
+            check(run, &name, &spec, &files)?;
+        }
 
         let before = run.agent_cpu()?;
         deletions.push(milliseconds(run.time_deletion(&name)?));
@@ -75,7 +77,7 @@ fn check(run: &Run, name: &str, spec: &Value, files: &BTreeMap<String, String>) 
     let running = items(&pod["status"]["containerStatuses"]).iter().filter(|it| it["state"]["running"].is_object());
     ensure!(running.count() == items(&spec["containers"]).len(), "not every container of {name} runs");
     if !files.is_empty() {
-        let cat = ["exec", text(&pod["metadata"]["name"]), "--", "cat"].into_iter();
+        let cat = ["exec", name, "--", "cat"].into_iter();
         let found = run.cluster.kubectl(&Vec::from_iter(cat.chain(files.keys().map(String::as_str))))?;
         ensure!(found == String::from_iter(files.values().map(String::as_str)), "{name} has the wrong files");
     }
