@@ -172,11 +172,18 @@ impl Worker {
         tokio::select! {
             biased;
             () = self.tenancy.changed() => self.follow_wish(),
-            Some(joined) = self.steps.join_next() => match joined {
-                Ok((action, progress)) => self.take_progress(action, progress),
-                Err(failure) if failure.is_panic() => std::panic::resume_unwind(failure.into_panic()),
-                Err(_) => std::future::pending().await, // the async runtime is shutting down
-            },
+            Some(first) = self.steps.join_next() => {
+                // One pass serves all steps that have ended, which for a pod with many volumes are dozens.
+                let mut next = Some(first);
+                while let Some(joined) = next {
+                    match joined {
+                        Ok((action, progress)) => self.take_progress(action, progress),
+                        Err(failure) if failure.is_panic() => std::panic::resume_unwind(failure.into_panic()),
+                        Err(_) => std::future::pending().await, // the async runtime is shutting down
+                    }
+                    next = self.steps.try_join_next();
+                }
+            }
             Some(facts) = OptionFuture::from(self.reading.as_mut()) => self.take_facts(facts),
             () = cell.hint.notified() => {
                 self.stale = true;
@@ -194,7 +201,10 @@ impl Worker {
     }
 
     fn take_progress(&mut self, action: Action, progress: Progress) {
-        if !matches!(progress, Progress::Over(Err(_) | Ok(Done::Cancelled | Done::Verdict(false)))) {
+        if !matches!(
+            progress,
+            Progress::VolumeFound(..) | Progress::Over(Err(_) | Ok(Done::Cancelled | Done::Verdict(false)))
+        ) {
             self.tenancy.cell.trace.step_worked(&self.site.shared, self.life.pod(), &action);
         }
         match progress {
@@ -205,6 +215,10 @@ impl Worker {
                 self.cancels.retain(|(other, _)| *other != action);
                 self.stale |= action.changes_facts();
                 self.life.finish(action, outcome, Instant::now());
+            }
+            Progress::VolumeFound(index, rest) => {
+                self.life.volume_is_found(index);
+                self.steps.spawn(async move { (action, rest.await) });
             }
             Progress::VolumeReady(index, upkeep) => {
                 self.life.volume_is_ready(index);

@@ -31,6 +31,8 @@ pub(super) type Step = BoxFuture<'static, Progress>;
 /// How far a step got.
 pub(super) enum Progress {
     Over(Result<Done>),
+    /// The files of the volume at this place are at hand, and the rest of the step writes them.
+    VolumeFound(usize, Step),
     /// The volume at this place is set up, and the rest of the step keeps it current.
     VolumeReady(usize, Step),
 }

@@ -26,13 +26,12 @@ pub(super) async fn set_up(site: Arc<Site>, index: usize, cancel: CancellationTo
     let name = site.pod().volumes()[index].name.clone();
     let feed = site.shared.resolver.volume(site.pod.clone(), &name, &site.shared.view().allocatable);
     let mut keeper = Keeper { site, index, feed };
-    match cancel.run_until_cancelled(keeper.write_until_done()).await {
-        None => Progress::Over(Ok(Done::Cancelled)),
-        Some(Ok(())) if keeper.feed.is_live() || keeper.refresh_period().is_some() => {
-            Progress::VolumeReady(index, cuttable(cancel, keeper.keep_current()))
-        }
-        Some(outcome) => Progress::Over(outcome.map(|()| Done::Nothing)),
-    }
+    let Some(content) = cancel.run_until_cancelled(keeper.feed.current()).await else {
+        return Progress::Over(Ok(Done::Cancelled));
+    };
+    let has_files = matches!(content, Ok(VolumeContent::Files(_)));
+    let rest = Box::pin(keeper.write_first(content, cancel));
+    if has_files { Progress::VolumeFound(index, rest) } else { rest.await }
 }
 
 /// As with the stock kubelet, a change to the pod's annotations brings a refresh forward.
@@ -48,6 +47,16 @@ async fn refresh_due(site: Arc<Site>, period: Duration) {
 }
 
 impl Keeper {
+    async fn write_first(mut self, content: Result<VolumeContent>, cancel: CancellationToken) -> Progress {
+        match cancel.run_until_cancelled(self.write_until_done(Some(content))).await {
+            None => Progress::Over(Ok(Done::Cancelled)),
+            Some(Ok(())) if self.feed.is_live() || self.refresh_period().is_some() => {
+                Progress::VolumeReady(self.index, cuttable(cancel, self.keep_current()))
+            }
+            Some(outcome) => Progress::Over(outcome.map(|()| Done::Nothing)),
+        }
+    }
+
     async fn keep_current(mut self) -> Result<Done> {
         loop {
             let due = self.refresh_period().map(|period| Box::pin(refresh_due(Arc::clone(&self.site), period)));
@@ -56,7 +65,7 @@ impl Keeper {
                 Some(()) = OptionFuture::from(due) => {}
             }
             // Boxed, so that a volume at rest is small.
-            Box::pin(self.write_until_done()).await?;
+            Box::pin(self.write_until_done(None)).await?;
         }
     }
 
@@ -66,10 +75,10 @@ impl Keeper {
     }
 
     /// Retries here instead of through the plan, to keep the feed: a missing source is then used the moment it appears.
-    async fn write_until_done(&mut self) -> Result<()> {
+    async fn write_until_done(&mut self, mut at_hand: Option<Result<VolumeContent>>) -> Result<()> {
         let mut failures = 0;
         loop {
-            let error = match self.write().await {
+            let error = match self.write(at_hand.take()).await {
                 Ok(()) => return Ok(()),
                 Err(rejected @ Error::Rejected { .. }) => return Err(rejected),
                 Err(error) => error,
@@ -87,10 +96,13 @@ impl Keeper {
         }
     }
 
-    async fn write(&mut self) -> Result<()> {
+    async fn write(&mut self, at_hand: Option<Result<VolumeContent>>) -> Result<()> {
         let storage =
             self.site.runtime.storage().ok_or_else(|| Error::failed("this node has no storage for volumes"))?;
-        let content = self.feed.current().await?;
+        let content = match at_hand {
+            Some(content) => content?,
+            None => self.feed.current().await?,
+        };
         if let VolumeContent::Claimed(volume) = &content {
             // A pod that names its node goes around the scheduler, and a local volume's path means other data here.
             if !volume_belongs(volume, as_host(&self.site.shared.view())) {

@@ -148,6 +148,18 @@ async fn a_pod_starts_the_moment_that_what_it_lacks_turns_up() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn only_containers_wait_for_files_to_be_written() {
+    let rig = Rig::new(steady);
+    rig.spoil("web", Op::SetUp, 1, Fault::HangBefore);
+    rig.api.put("/api/v1/namespaces/default/configmaps/settings", json!({}));
+    let container = json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]});
+    rig.create("web", app(container, json!({"volumes": [{"name": "v", "configMap": {"name": "settings"}}]})));
+    assert_eq!(rig.until_effect("web", "made sandbox").await.as_secs(), 0);
+    pass(30).await;
+    assert_eq!(rig.sim.facts("web").containers.len(), 0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn probes_count_failures_in_a_row_and_kill_with_their_own_grace() {
     let rig = Rig::new(|_, _| Script {
         readiness: Verdicts::default().then(secs(5), false),

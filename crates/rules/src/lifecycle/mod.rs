@@ -87,6 +87,8 @@ struct Sandbox {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum VolumeState {
     Missing,
+    /// Its files are at hand, and only have to be written.
+    Found,
     /// Set up, and kept current by a step that is still under way.
     Live,
     Settled,

@@ -143,14 +143,16 @@ impl Lifecycle {
             return;
         }
         self.plan_resize(plan);
-        let missing: Vec<usize> =
-            self.used_volumes().filter(|index| self.volumes[*index] == VolumeState::Missing).collect();
+        let missing: Vec<usize> = self
+            .used_volumes()
+            .filter(|index| matches!(self.volumes[*index], VolumeState::Missing | VolumeState::Found))
+            .collect();
         let sandbox = self.usable_sandbox();
         if sandbox.is_none() {
             // A pod that cannot start holds no address, so the sandbox waits for each volume that may never come.
             let certain = |index: &usize| {
                 let volume = &self.pod.volumes()[*index];
-                volume.empty_dir.is_some() || is_token_volume(volume)
+                self.volumes[*index] == VolumeState::Found || volume.empty_dir.is_some() || is_token_volume(volume)
             };
             let old_is_gone = self.sandboxes.iter().all(|sandbox| sandbox.stopped) && !self.may_run();
             if !old_is_gone || self.network_problem.is_some() || !missing.iter().all(certain) {

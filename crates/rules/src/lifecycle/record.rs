@@ -29,6 +29,11 @@ impl Lifecycle {
         free
     }
 
+    /// Notes that a volume's files are at hand, while its step goes on to write them.
+    pub fn volume_is_found(&mut self, index: usize) {
+        self.volumes[index] = VolumeState::Found;
+    }
+
     /// Notes that a volume is set up, while its step goes on to keep it current.
     pub fn volume_is_ready(&mut self, index: usize) {
         self.volumes[index] = VolumeState::Live;
