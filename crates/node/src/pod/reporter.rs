@@ -96,7 +96,8 @@ impl Reporter<'_> {
     async fn catch_up(&mut self, wish: Wish, report: Report) -> Result<Option<Instant>, Error> {
         let Some(published) = &wish.published else {
             self.written = None;
-            return if wish.pod.is_static() && !wish.removed { self.mirror(&wish.pod).await } else { Ok(None) };
+            let needs_mirror = wish.pod.is_static() && !wish.removed && !wish.name_taken;
+            return if needs_mirror { self.mirror(&wish.pod).await } else { Ok(None) };
         };
         self.mirror_due = None;
         let Some(status) = report.status.filter(|_| report.informed) else { return Ok(None) };
@@ -119,7 +120,8 @@ impl Reporter<'_> {
         }
         self.held = None;
 
-        if report.finished && published.deleting && !self.deleted {
+        // Only a static pod is still published once it is removed, and its successor waits for the mirror's name.
+        if report.finished && (published.deleting || wish.removed) && !self.deleted {
             delete_object(self.client, &PodRef { uid: published.uid.clone(), ..self.id.clone() }).await?;
             self.deleted = true;
         }

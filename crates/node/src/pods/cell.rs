@@ -24,6 +24,8 @@ pub(crate) struct Wish {
     pub pod: Arc<Pod>,
     /// The API object that holds its status: the pod itself, or a static pod's mirror.
     pub published: Option<Arc<Published>>,
+    /// Whether an outdated mirror still has the name that a static pod's mirror needs.
+    pub name_taken: bool,
     /// Whether its source has dropped it.
     pub removed: bool,
     /// Set if the node has chosen to stop it.
@@ -33,7 +35,7 @@ pub(crate) struct Wish {
 impl Wish {
     /// The wish that `pod` should run.
     pub fn new(pod: Arc<Pod>, published: Option<Published>) -> Self {
-        Self { pod, published: published.map(Arc::new), removed: false, eviction: None }
+        Self { pod, published: published.map(Arc::new), name_taken: false, removed: false, eviction: None }
     }
 }
 

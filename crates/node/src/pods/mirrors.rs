@@ -45,18 +45,21 @@ impl Mirrors {
         // Of a pod that only the backend knows, too little is known for a status.
         let declared = |cell: &Arc<PodCell>| !cell.source.is_empty() && cell.pod().is_static();
         let statics: Vec<Arc<PodCell>> = shared.pods.awake().into_iter().filter(declared).collect();
+        let same_name =
+            |mirror: &Pod, cell: &PodCell| (mirror.namespace(), mirror.name()) == (&cell.id.namespace, &cell.id.name);
         let shows = |mirror: &Pod, cell: &PodCell| {
             mirror.annotation(MIRROR_ANNOTATION) == Some(&cell.id.uid)
-                && (mirror.namespace(), mirror.name()) == (&cell.id.namespace, &cell.id.name)
+                && same_name(mirror, cell)
                 && mirror.metadata.deletion_timestamp.is_none()
         };
         for cell in &statics {
             let current = self.0.values().find(|mirror| mirror.deletion.is_none() && shows(&mirror.pod, cell));
             let current = current.map(|mirror| Arc::clone(&mirror.published));
+            let name_taken = current.is_none() && self.0.values().any(|mirror| same_name(&mirror.pod, cell));
             cell.wish.send_if_modified(|wish| {
                 let changed = wish.published.as_ref().map(Arc::as_ptr) != current.as_ref().map(Arc::as_ptr);
                 wish.published = current;
-                changed
+                std::mem::replace(&mut wish.name_taken, name_taken) != name_taken || changed
             });
         }
         let Some(client) = &shared.client else { return };

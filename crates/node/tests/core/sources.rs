@@ -70,6 +70,21 @@ async fn a_deleted_mirror_comes_back_and_its_containers_never_notice() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_changed_static_pod_has_its_mirror_without_a_retry_or_a_wait_for_garbage() {
+    let rig = Rig::new(steady);
+    rig.set_manifests(&[("etcd", "etcd-1", plain())]);
+    rig.until("etcd", READY).await;
+    rig.spoil("etcd-1", Op::RemoveSandbox, 1, sim::Fault::Delay(secs(30)));
+    let changed = rig.elapsed();
+    rig.set_manifests(&[("etcd", "etcd-2", plain())]);
+    let is_new = |pod: &serde_json::Value| pod["metadata"]["annotations"][MIRROR_ANNOTATION] == "etcd-2";
+    rig.until_pod("etcd", "the new mirror", |pod| is_new(pod) && summary(pod) == READY).await;
+    assert!(rig.elapsed() - changed < secs(1) / 10, "{:?}", rig.elapsed() - changed);
+    let creations = rig.api.calls().into_iter().filter(|call| call.path == "/api/v1/namespaces/default/pods");
+    assert_eq!(creations.count(), 2);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_manifest_that_changes_under_its_own_uid_is_a_new_pod() {
     let rig = Rig::new(steady);
     rig.set_manifests(&[("etcd", "fixed", json!({"containers": [{"name": "app"}, {"name": "extra"}]}))]);
