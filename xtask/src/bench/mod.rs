@@ -64,7 +64,7 @@ const PARTS: &[Part] = &[
     Part { name: "logs", size: 1024, section: "Logs and streams", measure: logs::measure },
     Part { name: "streams", size: 256, section: "Logs and streams", measure: streams::measure },
     Part { name: "probes", size: 50, section: CHURN, measure: probes::measure },
-    Part { name: "static", size: 5, section: CHURN, measure: statics::measure },
+    Part { name: "static", size: 3, section: CHURN, measure: statics::measure },
     Part { name: "rollout", size: 10, section: CHURN, measure: rollout::measure },
     Part { name: "jobs", size: 100, section: CHURN, measure: jobs::measure },
     Part { name: "shapes", size: 3, section: "Large pods", measure: shapes::measure },
