@@ -143,6 +143,11 @@ impl Node {
         tokio::time::timeout(Duration::from_secs(60), wait).await.unwrap();
     }
 
+    /// Whether the backend has reported this since it was last asked.
+    pub fn has_heard(&mut self, expected: &str) -> bool {
+        std::iter::from_fn(|| self.news.try_recv().ok()).filter(|news| news == expected).count() > 0
+    }
+
     pub fn listen(&self) {
         let (listener, script) = (UnixListener::bind(self.path("socket")).unwrap(), self.script.clone());
         tokio::spawn(async move {

@@ -42,6 +42,25 @@ async fn a_running_container_costs_no_call_until_its_process_exits() {
 }
 
 #[tokio::test]
+async fn listing_all_pods_reports_those_that_changed_unseen() {
+    let (mut node, mut process) = (Node::up(), Command::new("cat").stdin(Stdio::piped()).spawn().unwrap());
+    node.report_pid(process.id());
+    // The process lives on throughout, so no watch ever fires.
+    let run = |state| Some(ContainerStatus { id: "/".into(), ..status(state) });
+    for (change, container) in [("came", run(ContainerRunning)), ("ended", run(ContainerExited)), ("went", None)] {
+        *node.container.lock() = container;
+        node.runtime.pods().await.unwrap();
+        assert!(node.has_heard("u-1"), "a container {change}");
+
+        node.runtime.observe(&PodRef { uid: "u-1".into(), ..PodRef::default() }).await.unwrap();
+        node.runtime.pods().await.unwrap();
+        assert!(!node.has_heard("u-1"), "after a container {change} and was read");
+    }
+    process.kill().unwrap();
+    process.wait().unwrap();
+}
+
+#[tokio::test]
 async fn without_a_process_the_exit_is_polled_for_and_its_message_is_read() {
     let mut node = Node::up();
     *node.container.lock() = Some(status(ContainerRunning));
