@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use ferrolet_api::{Limiter, Subject};
-use ferrolet_backend::{Error, Image, Result, SandboxSpec, api::Container};
+use ferrolet_backend::{Error, Image, RegistryCredentials, Result, SandboxSpec, api::Container};
 use ferrolet_formats::{GoDuration, ImageRef, go_quote};
 use ferrolet_rules::lifecycle::Done;
 use tokio::{sync::Semaphore, time::Instant};
@@ -77,11 +77,16 @@ impl Fetch {
         if let Some(rate) = &site.shared.pulls.rate {
             rate.take().await;
         }
+        self.pull(&name, &logins, queued).await
+    }
 
+    /// Tries each login in turn, or none if there is none.
+    async fn pull(&self, name: &str, logins: &[RegistryCredentials], queued: Instant) -> Result<Image> {
+        let Self { site, quoted, .. } = self;
         let began = Instant::now();
         let mut errors = Vec::new();
         for login in logins.iter().map(Some).chain(logins.is_empty().then_some(None)) {
-            match site.runtime.pull(&self.sandbox, &name, login).await {
+            match site.runtime.pull(&self.sandbox, name, login).await {
                 Ok(image) => {
                     let (took, in_all, size) = (since(began), since(queued), image.size);
                     let message = format!(
