@@ -87,7 +87,7 @@ const fn at_least(min: i64) -> Kind {
 const TWO_RUNS: &str = "The last two runs of each container are kept, whatever their age or number on the node.";
 const NO_TRACING: &str = "Tracing is not built.";
 const NO_PROFILER: &str = "There is no Go profiler.";
-const ONE_STREAM: &str = "Logs go to standard error, unbuffered.";
+const ONE_STREAM: &str = "Logs go to standard error as soon as it takes them.";
 const NEEDS_GATE: &str = "It needs a feature gate that is not built.";
 
 #[rustfmt::skip]
