@@ -57,8 +57,9 @@ impl Engine for Builtin {
     }
 
     async fn list_sandboxes(&self, request: ListPodSandboxRequest) -> Result<ListPodSandboxResponse> {
-        let (wanted, all) = (request.filter.unwrap_or_default().label_selector, self.0.sandboxes.lock());
-        let items = all.values().filter(|it| selects(&wanted, &it.record.config.labels)).map(|it| it.listed());
+        let wanted = request.filter.unwrap_or_default().label_selector;
+        let near = self.0.sandboxes.near(&wanted);
+        let items = near.iter().filter(|it| selects(&wanted, &it.record.config.labels)).map(|it| it.listed());
         Ok(ListPodSandboxResponse { items: items.collect() })
     }
 
@@ -101,8 +102,9 @@ impl Engine for Builtin {
     }
 
     async fn list_containers(&self, request: ListContainersRequest) -> Result<ListContainersResponse> {
-        let (wanted, all) = (request.filter.unwrap_or_default().label_selector, self.0.containers.lock());
-        let selected = all.values().filter(|it| selects(&wanted, &it.record.lock().status.labels));
+        let wanted = request.filter.unwrap_or_default().label_selector;
+        let near = self.0.containers.near(&wanted);
+        let selected = near.iter().filter(|it| selects(&wanted, &it.record.lock().status.labels));
         Ok(ListContainersResponse { containers: selected.map(|it| it.listed()).collect() })
     }
 
@@ -112,8 +114,11 @@ impl Engine for Builtin {
     }
 
     async fn container_stats(&self, request: ListContainerStatsRequest) -> Result<ListContainerStatsResponse> {
-        let mut containers = self.0.all_containers();
-        containers.retain(|it| it.pid().is_some() && request.filter.as_ref().is_none_or(|only| only.id == it.home.id));
+        let mut containers = match request.filter {
+            Some(only) => self.0.containers.get(&only.id).into_iter().collect(),
+            None => self.0.containers.all(),
+        };
+        containers.retain(|it| it.pid().is_some());
         Ok(ListContainerStatsResponse { stats: self.0.measure(containers).await })
     }
 

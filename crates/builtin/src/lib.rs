@@ -21,12 +21,12 @@ mod inventory;
 mod layout;
 mod lodging;
 mod making;
+mod registry;
 mod sandbox;
 mod settings;
 mod takeover;
 
 use std::{
-    collections::BTreeMap,
     fs::File,
     process::ExitCode,
     sync::{Arc, OnceLock},
@@ -39,10 +39,10 @@ use ferrolet_linux::cgroups::CgroupMount;
 use ferrolet_storage::{blocking, remove_tree};
 use ferrolet_supervisor::{Supervisor, helper, procfs};
 use futures_util::future::{BoxFuture, join_all};
-use parking_lot::Mutex;
 
 use crate::{
-    attach_lock::AttachLock, container::Container, handlers::Handlers, layout::Layout, making::Making, sandbox::Sandbox,
+    attach_lock::AttachLock, container::Container, handlers::Handlers, layout::Layout, making::Making,
+    registry::Registry, sandbox::Sandbox,
 };
 pub use crate::{
     handlers::has_oci_runtime,
@@ -75,8 +75,8 @@ struct Core {
     images: Store,
     pull_observer: OnceLock<PullObserver>,
     supervisor: Supervisor,
-    sandboxes: Mutex<BTreeMap<String, Arc<Sandbox>>>,
-    containers: Mutex<BTreeMap<String, Arc<Container>>>,
+    sandboxes: Registry<Sandbox>,
+    containers: Registry<Container>,
     making: Making,
     _lock: File,
 }
@@ -99,8 +99,8 @@ impl Builtin {
             images: Store::open(&settings.images_dir).await.map_err(Error::from)?.with_settings(settings.pulls),
             attach_lock: AttachLock::new(cgroups.clone()),
             pull_observer: OnceLock::new(),
-            sandboxes: Mutex::default(),
-            containers: Mutex::default(),
+            sandboxes: Registry::default(),
+            containers: Registry::default(),
             making: Making::default(),
             _lock: lock,
             layout,
@@ -125,11 +125,11 @@ impl Builtin {
     /// Kills and removes every container and sandbox, and ends the supervisor. Images stay, and no pod can run afterwards.
     pub async fn clear(&self) -> Result<()> {
         let core = &self.0;
-        join_all(core.all_sandboxes().iter().map(|it| core.remove_sandbox(it)))
+        join_all(core.sandboxes.all().iter().map(|it| core.remove_sandbox(it)))
             .await
             .into_iter()
             .collect::<Result<()>>()?;
-        for stray in core.all_containers() {
+        for stray in core.containers.all() {
             core.remove_container(&stray).await?;
         }
         core.supervisor.dismiss().await?;
@@ -161,23 +161,15 @@ impl Core {
     /// Removes what has no record, and so no pod. What stays is tried again with the node's other garbage.
     async fn remove_leftovers(self: Arc<Self>) {
         let mut outcome = self.images.collect().await.map_err(Error::from);
-        for container in self.all_containers().iter().filter(|container| container.is_nameless()) {
+        for container in self.containers.all().iter().filter(|container| container.is_nameless()) {
             outcome = self.remove_container(container).await.and(outcome);
         }
-        for sandbox in self.all_sandboxes().iter().filter(|sandbox| sandbox.is_nameless()) {
+        for sandbox in self.sandboxes.all().iter().filter(|sandbox| sandbox.is_nameless()) {
             outcome = self.remove_sandbox(sandbox).await.and(outcome);
         }
         if let Err(error) = outcome {
             tracing::warn!(%error, "cannot remove what an earlier agent left half made");
         }
-    }
-
-    fn all_sandboxes(&self) -> Vec<Arc<Sandbox>> {
-        self.sandboxes.lock().values().cloned().collect()
-    }
-
-    fn all_containers(&self) -> Vec<Arc<Container>> {
-        self.containers.lock().values().cloned().collect()
     }
 }
 

@@ -8,7 +8,8 @@ pub type Labels = BTreeMap<String, String>;
 
 const POD_NAME: &str = "io.kubernetes.pod.name";
 const POD_NAMESPACE: &str = "io.kubernetes.pod.namespace";
-const POD_UID: &str = "io.kubernetes.pod.uid";
+/// The label that says which pod a sandbox or container belongs to.
+pub const POD_UID: &str = "io.kubernetes.pod.uid";
 const CONTAINER_NAME: &str = "io.kubernetes.container.name";
 pub const HASH: &str = "io.kubernetes.container.hash";
 pub const MESSAGE_PATH: &str = "io.kubernetes.container.terminationMessagePath";

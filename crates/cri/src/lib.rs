@@ -60,6 +60,7 @@ use crate::{actuated::Actuated, log_files::LogFiles, node::Inventory, observer::
 pub use crate::{
     client::{CallError, Client},
     engine::{Engine, Whereabouts},
+    labels::POD_UID,
     node::FEATURES,
     survey::{Survey, survey},
 };

@@ -16,7 +16,7 @@ use crate::{Core, handlers};
 
 impl Core {
     pub(crate) fn container(&self, id: &str) -> Result<Arc<Container>> {
-        self.containers.lock().get(id).cloned().ok_or_else(|| Error::NotFound(format!("container {id} does not exist")))
+        self.containers.get(id).ok_or_else(|| Error::NotFound(format!("container {id} does not exist")))
     }
 
     pub(crate) fn running(&self, id: &str) -> Result<Arc<Container>> {
@@ -26,7 +26,7 @@ impl Core {
 
     pub(crate) fn add_container(&self, container: impl Into<Arc<Container>>) -> Arc<Container> {
         let container = container.into();
-        self.containers.lock().insert(container.home.id.clone(), container.clone());
+        self.containers.add(&container.home.id, &container.record.lock().status.labels, container.clone());
         container
     }
 
@@ -167,7 +167,7 @@ impl Core {
         let (_turn, home) = (container.turn.lock().await, container.home.clone());
         self.images.release(&home.id).await?;
         blocking(move || home.erase()).await?;
-        self.containers.lock().remove(&container.home.id);
+        self.containers.remove(&container.home.id, &container.record.lock().status.labels);
         Ok(())
     }
 }

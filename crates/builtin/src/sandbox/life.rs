@@ -25,12 +25,12 @@ const LAST_RETRY: Duration = Duration::from_secs(120);
 
 impl Core {
     pub(crate) fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>> {
-        self.sandboxes.lock().get(id).cloned().ok_or_else(|| Error::NotFound(format!("sandbox {id} does not exist")))
+        self.sandboxes.get(id).ok_or_else(|| Error::NotFound(format!("sandbox {id} does not exist")))
     }
 
     pub(crate) fn add_sandbox(&self, sandbox: impl Into<Arc<Sandbox>>) -> Arc<Sandbox> {
         let sandbox = sandbox.into();
-        self.sandboxes.lock().insert(sandbox.home.id.clone(), sandbox.clone());
+        self.sandboxes.add(&sandbox.home.id, &sandbox.record.config.labels, sandbox.clone());
         sandbox
     }
 
@@ -47,7 +47,7 @@ impl Core {
         };
         let sandbox = Arc::new(Sandbox::new(self.layout.new_home(Kind::Sandbox), record));
         // Some plugins name what they make after the pod, so an earlier sandbox's network must be gone.
-        for earlier in self.all_sandboxes().iter().filter(|other| !other.is_ready() && other.name() == sandbox.name()) {
+        for earlier in self.sandboxes.all().iter().filter(|other| !other.is_ready() && other.name() == sandbox.name()) {
             Box::pin(self.dismantle(earlier)).await?;
         }
         let (supervisor, built) = tokio::join!(self.supervisor.retain(), Box::pin(self.build(&sandbox)));
@@ -148,12 +148,13 @@ impl Core {
         all(self.members(sandbox).iter().map(|member| self.remove_container(member))).await?;
         let own = sandbox.clone();
         blocking(move || own.home.erase()).await?;
-        self.sandboxes.lock().remove(&sandbox.home.id);
+        self.sandboxes.remove(&sandbox.home.id, &sandbox.record.config.labels);
         Ok(())
     }
 
     fn members(&self, sandbox: &Sandbox) -> Vec<Arc<Container>> {
-        self.containers.lock().values().filter(|it| it.record.lock().sandbox == sandbox.home.id).cloned().collect()
+        let near = self.containers.near(&sandbox.record.config.labels);
+        near.into_iter().filter(|it| it.record.lock().sandbox == sandbox.home.id).collect()
     }
 }
 
