@@ -54,9 +54,7 @@ impl Api {
     pub fn watch(&self, path: &str) -> Result<Watch> {
         let list = self.get(path)?;
         let version = list["metadata"]["resourceVersion"].as_str().context("the list has no version")?;
-        let (stream, socket) =
-            self.0.stream(&format!("{path}?watch=1&timeoutSeconds=86400&resourceVersion={version}"))?;
-        Ok(Watch::start(items(&list["items"]), stream, socket))
+        Watch::start(self.0.twin(), path, version, items(&list["items"]))
     }
 
     /// The object, once `test` holds for it. A failure shows its last status.

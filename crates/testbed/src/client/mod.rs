@@ -85,6 +85,12 @@ impl Client {
         answer().with_context(|| format!("{method} {}{path}", self.address))
     }
 
+    /// Another client for the same server.
+    fn twin(&self) -> Self {
+        let (network, tls, headers) = (self.network.clone(), self.tls.clone(), self.headers.clone());
+        Self { network, address: self.address, tls, headers, idle: Mutex::default() }
+    }
+
     /// Sends a GET whose answer has no end. Shutting the socket down ends the reading.
     fn stream(&self, path: &str) -> Result<(impl Read + Send + use<>, TcpStream)> {
         let (connection, socket) = self.connect()?;

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
+use super::Client;
 use crate::object::text;
 use crate::wait::patience;
 
@@ -27,7 +28,6 @@ pub struct Change {
 /// A running watch. It does not outlive the API server's process: its methods then fail.
 pub struct Watch {
     shared: Arc<Shared>,
-    socket: TcpStream,
     patience: Duration,
 }
 
@@ -40,6 +40,8 @@ struct Shared {
 #[derive(Default)]
 struct Record {
     changes: HashMap<String, Vec<Change>>,
+    /// Nothing once the watch is dropped.
+    socket: Option<TcpStream>,
     ended: bool,
 }
 
@@ -54,30 +56,40 @@ impl Shared {
         self.changed.notify_all();
     }
 
-    fn follow(&self, stream: impl Read) {
-        for line in BufReader::new(stream).lines().map_while(Result::ok) {
+    /// Records what `stream` brings, and gives the last version if the server closed it in good order.
+    fn follow(&self, stream: impl Read) -> Option<String> {
+        let mut version = None;
+        for line in BufReader::new(stream).lines() {
             let at = Instant::now();
-            match serde_json::from_str::<Value>(&line) {
-                Ok(mut event) if event["type"] != "ERROR" => {
-                    self.add(Change { at, deleted: event["type"] == "DELETED", object: event["object"].take() });
-                }
-                _ => break,
-            }
+            let mut event = serde_json::from_str::<Value>(&line.ok()?).ok().filter(|event| event["type"] != "ERROR")?;
+            version = Some(text(&event["object"]["metadata"]["resourceVersion"]).to_owned());
+            self.add(Change { at, deleted: event["type"] == "DELETED", object: event["object"].take() });
         }
-        self.record().ended = true;
-        self.changed.notify_all();
+        version
     }
 }
 
 impl Watch {
-    pub(super) fn start(existing: &[Value], stream: impl Read + Send + 'static, socket: TcpStream) -> Self {
+    pub(super) fn start(client: Client, path: &str, version: &str, existing: &[Value]) -> Result<Self> {
+        let request = format!("{path}?watch=1&timeoutSeconds=86400&resourceVersion=");
+        let open = move |version: &str| client.stream(&format!("{request}{version}"));
+        let (mut stream, socket) = open(version)?;
         let shared = Arc::new(Shared::default());
+        shared.record().socket = Some(socket);
         for object in existing {
             shared.add(Change { at: Instant::now(), deleted: false, object: object.clone() });
         }
         let follower = Arc::clone(&shared);
-        thread::spawn(move || follower.follow(stream));
-        Self { shared, socket, patience: patience() }
+        thread::spawn(move || {
+            // The API server closes a watch that falls behind a burst of changes.
+            while let Some(Ok((next, socket))) = follower.follow(stream).as_deref().map(&open) {
+                let Some(current) = &mut follower.record().socket else { break };
+                (stream, *current) = (next, socket);
+            }
+            follower.record().ended = true;
+            follower.changed.notify_all();
+        });
+        Ok(Self { shared, patience: patience() })
     }
 
     /// Waits this long for a version, in place of [`crate::PATIENCE`].
@@ -123,6 +135,6 @@ impl Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        self.socket.shutdown(Shutdown::Both).ok();
+        self.shared.record().socket.take().map(|socket| socket.shutdown(Shutdown::Both));
     }
 }
