@@ -57,13 +57,7 @@ pub fn serve(root_dir: &Path, lookup: Lookup) -> Result<impl Future<Output = ()>
 }
 
 fn listen(path: &Path) -> io::Result<UnixListener> {
-    fs::remove_file(path).or_else(|error| {
-        if error.kind() == ErrorKind::NotFound {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })?;
+    fs::remove_file(path).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
     let listener = UnixListener::bind(path)?;
     fs::set_permissions(path, Permissions::from_mode(0o600))?;
     Ok(listener)
@@ -75,15 +69,9 @@ async fn answer(mut caller: UnixStream, lookup: &Lookup) -> io::Result<()> {
         return Err(ErrorKind::PermissionDenied.into());
     }
     let mut question = String::new();
-    (&mut caller)
-        .take(LONGEST_QUESTION)
-        .read_to_string(&mut question)
-        .await?;
+    (&mut caller).take(LONGEST_QUESTION).read_to_string(&mut question).await?;
     let mut lines = vec![VERSION.to_string().into_bytes()];
-    if let Some((pod, account)) = question
-        .split_once('/')
-        .and_then(|(namespace, name)| lookup(namespace, name))
-    {
+    if let Some((pod, account)) = question.split_once('/').and_then(|(namespace, name)| lookup(namespace, name)) {
         lines.extend([serde_json::to_vec(&account)?, serde_json::to_vec(&*pod)?]);
     }
     caller.write_all(&lines.join(&b'\n')).await
@@ -93,14 +81,7 @@ async fn answer(mut caller: UnixStream, lookup: &Lookup) -> io::Result<()> {
 pub async fn ask(root_dir: &Path, namespace: &str, name: &str) -> Result<Option<Evidence>, Error> {
     let path = root_dir.join(SOCKET);
     match within(AGENT_TIME, call(&path, format!("{namespace}/{name}"))).await {
-        Err(error)
-            if matches!(
-                error.kind(),
-                ErrorKind::NotFound | ErrorKind::ConnectionRefused
-            ) =>
-        {
-            Ok(None)
-        }
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(None),
         outcome => outcome.map_err(|source| Error::Socket { path, source }),
     }
 }
@@ -112,20 +93,13 @@ async fn call(path: &Path, question: String) -> io::Result<Option<Evidence>> {
     agent.read_to_end(&mut answer).await?;
     let mut lines = answer.split(|byte| *byte == b'\n');
     if lines.next() != Some(VERSION.to_string().as_bytes()) {
-        return Err(io::Error::other(
-            "the agent's answer is empty, or for another version of this program",
-        ));
+        return Err(io::Error::other("the agent's answer is empty, or for another version of this program"));
     }
     let Some((account, pod)) = lines.next().zip(lines.next()) else {
         return Ok(None);
     };
     let (account, pod) = (serde_json::from_slice(account)?, decode_pod(pod)?.pod);
-    Ok(Some(Evidence {
-        source: Source::Agent,
-        pod,
-        account,
-        gaps: Vec::new(),
-    }))
+    Ok(Some(Evidence { source: Source::Agent, pod, account, gaps: Vec::new() }))
 }
 
 async fn within<T>(limit: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
@@ -143,30 +117,14 @@ mod tests {
     async fn an_agent_tells_of_its_own_pods_only() {
         let root = tempfile::tempdir().unwrap();
         assert!(ask(root.path(), "shop", "web").await.unwrap().is_none());
-        let known = evidence(
-            json!({}),
-            vec![remark("FailedMount", None, "two\nlines")],
-            None,
-        );
+        let known = evidence(json!({}), vec![remark("FailedMount", None, "two\nlines")], None);
         let held = (Arc::new(known.pod.clone()), known.account.clone());
         drop(serve(root.path(), Box::new(|_, _| None)).unwrap());
-        assert!(
-            ask(root.path(), "shop", "web").await.unwrap().is_none(),
-            "a dead agent's socket"
-        );
+        assert!(ask(root.path(), "shop", "web").await.unwrap().is_none(), "a dead agent's socket");
 
-        let lookup = move |namespace: &str, name: &str| {
-            ((namespace, name) == ("shop", "web")).then(|| held.clone())
-        };
+        let lookup = move |namespace: &str, name: &str| ((namespace, name) == ("shop", "web")).then(|| held.clone());
         tokio::spawn(serve(root.path(), Box::new(lookup)).unwrap());
-        assert_eq!(
-            fs::metadata(root.path().join(SOCKET))
-                .unwrap()
-                .permissions()
-                .mode()
-                & 0o777,
-            0o600
-        );
+        assert_eq!(fs::metadata(root.path().join(SOCKET)).unwrap().permissions().mode() & 0o777, 0o600);
         let told = ask(root.path(), "shop", "web").await.unwrap().unwrap();
         assert_eq!((told.pod, told.account), (known.pod, known.account));
         assert!(ask(root.path(), "default", "web").await.unwrap().is_none());

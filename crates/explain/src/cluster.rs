@@ -32,73 +32,40 @@ type Connect = std::pin::Pin<Box<dyn Future<Output = Result<Client, ferrolet_api
 impl Cluster {
     /// Looks as kubectl does: at `file`, or else those of `$KUBECONFIG`, `~/.kube/config` or the pod's service account.
     pub fn find(file: Option<&Path>, context: Option<String>) -> Result<Self, Error> {
-        let options = ClientOptions {
-            timeout: CALL_TIME,
-            ..ClientOptions::default()
-        };
+        let options = ClientOptions { timeout: CALL_TIME, ..ClientOptions::default() };
         let mut merged = None;
-        for file in file
-            .map_or_else(usual_files, |file| vec![file.into()])
-            .iter()
-            .rev()
-        {
+        for file in file.map_or_else(usual_files, |file| vec![file.into()]).iter().rev() {
             let earlier = read_kubeconfig(file)?;
-            let unfit = |error| {
-                ferrolet_api::Error::Config(format!("kubeconfig {}: {error}", file.display()))
-            };
+            let unfit = |error| ferrolet_api::Error::Config(format!("kubeconfig {}: {error}", file.display()));
             merged = Some(match merged {
                 Some(later) => earlier.merge(later).map_err(unfit)?,
                 None => earlier,
             });
         }
         let Some(mut config) = merged else {
-            env::var_os("KUBERNETES_SERVICE_HOST")
-                .filter(|_| context.is_none())
-                .ok_or(Error::NoKubeconfig)?;
-            let namespace = std::fs::read_to_string(OWN_NAMESPACE)
-                .ok()
-                .map(|name| name.trim().to_owned());
-            return Ok(Self {
-                namespace,
-                connect: Box::pin(Client::infer(options)),
-            });
+            env::var_os("KUBERNETES_SERVICE_HOST").filter(|_| context.is_none()).ok_or(Error::NoKubeconfig)?;
+            let namespace = std::fs::read_to_string(OWN_NAMESPACE).ok().map(|name| name.trim().to_owned());
+            return Ok(Self { namespace, connect: Box::pin(Client::infer(options)) });
         };
         config.current_context = context.or(config.current_context);
-        let current = config
-            .contexts
-            .iter()
-            .find(|named| Some(&named.name) == config.current_context.as_ref());
+        let current = config.contexts.iter().find(|named| Some(&named.name) == config.current_context.as_ref());
         let namespace = current.and_then(|named| named.context.as_ref()?.namespace.clone());
         let connect = Box::pin(async { Ok(Client::new(transport_for(config).await?, options)) });
-        Ok(Self {
-            namespace: namespace.filter(|name| !name.is_empty()),
-            connect,
-        })
+        Ok(Self { namespace: namespace.filter(|name| !name.is_empty()), connect })
     }
 
     /// Reads a pod and its events. It does without the events if it must.
     pub async fn ask(self, namespace: &str, name: &str) -> Result<Evidence, Error> {
         let client = self.connect.await?;
         let pod = client.get_pod(namespace, name).await?.pod;
-        let selector = format!(
-            "involvedObject.kind=Pod,{}",
-            path::field_is("involvedObject.name", name)
-        );
+        let selector = format!("involvedObject.kind=Pod,{}", path::field_is("involvedObject.name", name));
         let selector: String = form_urlencoded::byte_serialize(selector.as_bytes()).collect();
-        let events = format!(
-            "{}?fieldSelector={selector}",
-            path::core_collection("events", Some(namespace))
-        );
+        let events = format!("{}?fieldSelector={selector}", path::core_collection("events", Some(namespace)));
         Ok(match client.get::<EventList>(&events).await {
             Ok(list) => sift(pod, list.items),
             Err(error) => {
-                let gap = format!(
-                    "The pod's events cannot be read, so causes and the timeline are missing: {error}"
-                );
-                Evidence {
-                    gaps: vec![gap],
-                    ..sift(pod, Vec::new())
-                }
+                let gap = format!("The pod's events cannot be read, so causes and the timeline are missing: {error}");
+                Evidence { gaps: vec![gap], ..sift(pod, Vec::new()) }
             }
         })
     }
@@ -126,6 +93,7 @@ struct Event {
     involved_object: Involved,
     reason: String,
     message: String,
+    first_timestamp: Option<Timestamp>,
     last_timestamp: Option<Timestamp>,
 }
 
@@ -145,70 +113,44 @@ struct Involved {
 
 impl Event {
     fn time(&self) -> Timestamp {
-        self.last_timestamp
-            .unwrap_or(self.metadata.creation_timestamp)
+        self.last_timestamp.unwrap_or(self.metadata.creation_timestamp)
     }
 }
 
 /// Keeps the events of this pod, and not those of an earlier one of its name.
 fn sift(pod: Pod, mut events: Vec<Event>) -> Evidence {
     // A static pod's UID is its manifest's hash, which is the same each time that the manifest comes back.
-    let started = pod
-        .status
-        .as_ref()
-        .and_then(|status| status.start_time.as_ref());
+    let started = pod.status.as_ref().and_then(|status| status.start_time.as_ref());
     let since = started.and_then(|started| started.0.checked_sub(START_TIME_LAG).ok());
     events.retain(|event| {
         let uid = event.involved_object.uid.as_str();
-        uid == pod.uid()
-            || (Some(uid) == pod.annotation(MIRROR_ANNOTATION) && Some(event.time()) >= since)
+        uid == pod.uid() || (Some(uid) == pod.annotation(MIRROR_ANNOTATION) && Some(event.time()) >= since)
     });
-    events.sort_by_key(Event::time);
 
     let (mut account, mut gaps) = (Account::default(), Vec::new());
     for event in events {
-        match event
-            .metadata
-            .annotations
-            .get(ANNOTATION)
-            .map(|json| serde_json::from_slice::<Timeline>(json.as_bytes()))
+        match event.metadata.annotations.get(ANNOTATION).map(|json| serde_json::from_slice::<Timeline>(json.as_bytes()))
         {
             Some(Ok(timeline)) if timeline.version == VERSION => {
-                if account
-                    .timeline
-                    .as_ref()
-                    .is_none_or(|other| other.began <= timeline.began)
-                {
+                if account.timeline.as_ref().is_none_or(|other| other.began <= timeline.began) {
                     account.timeline = Some(timeline);
                 }
             }
-            Some(_) => {
-                gaps = vec![
-                    "An event holds a timeline that this version of ferrolet cannot read.".into(),
-                ]
-            }
+            Some(_) => gaps = vec!["An event holds a timeline that this version of ferrolet cannot read.".into()],
             None => {
                 let path = &event.involved_object.field_path;
-                let container = path
-                    .split_once('{')
-                    .and_then(|(_, rest)| rest.strip_suffix('}'))
-                    .map(String::from);
+                let container = path.split_once('{').and_then(|(_, rest)| rest.strip_suffix('}')).map(String::from);
                 let time = event.time();
-                account.remarks.push(Remark {
-                    time,
-                    container,
-                    reason: event.reason,
-                    message: event.message,
-                });
+                let remark = Remark { time, container, reason: event.reason, message: event.message };
+                // One that was repeated counts at its first time too, which is when its stage began.
+                let first = event.first_timestamp.filter(|first| *first < time && Some(*first) >= since);
+                account.remarks.extend(first.map(|time| Remark { time, ..remark.clone() }));
+                account.remarks.push(remark);
             }
         }
     }
-    Evidence {
-        source: Source::Api,
-        pod,
-        account,
-        gaps,
-    }
+    account.remarks.sort_by_key(|remark| remark.time);
+    Evidence { source: Source::Api, pod, account, gaps }
 }
 
 #[cfg(test)]
@@ -226,52 +168,24 @@ mod tests {
                 "metadata": {"annotations": annotations},
                 "involvedObject": {"uid": uid, "fieldPath": "spec.containers{app}"},
                 "reason": reason,
+                "firstTimestamp": at(0),
                 "lastTimestamp": at(second),
             })
         };
-        let told =
-            |timeline: &Timeline| json!({ANNOTATION: serde_json::to_string(timeline).unwrap()});
-        let (first, resumed) = (
-            timeline(&[]),
-            Timeline {
-                began: at(5),
-                ..timeline(&[])
-            },
-        );
+        let told = |timeline: &Timeline| json!({ANNOTATION: serde_json::to_string(timeline).unwrap()});
+        let (first, resumed) = (timeline(&[]), Timeline { began: at(5), ..timeline(&[]) });
         let events = json!([
-            event("hash", 9, "Later", json!({})),
-            event("uid", 1, "Earlier", json!({})),
+            event("hash", 9, "Repeated", json!({})),
+            event("uid", 0, "Once", json!({})),
             event("other", 2, "OfANamesake", json!({})),
             event("hash", -60, "OfAnEarlierLife", json!({})),
             event("hash", 6, "", told(&resumed)),
             event("hash", 6, "", told(&first)),
-            event(
-                "hash",
-                7,
-                "",
-                told(&Timeline {
-                    version: 2,
-                    began: at(7),
-                    ..timeline(&[])
-                })
-            ),
+            event("hash", 7, "", told(&Timeline { version: 2, began: at(7), ..timeline(&[]) })),
         ]);
-        let sifted = sift(
-            evidence(mirror, Vec::new(), None).pod,
-            serde_json::from_value(events).unwrap(),
-        );
-        let remarks = sifted
-            .account
-            .remarks
-            .iter()
-            .map(|it| (it.reason.as_str(), it.container.as_deref()));
-        assert_eq!(
-            Vec::from_iter(remarks),
-            [("Earlier", Some("app")), ("Later", Some("app"))]
-        );
-        assert_eq!(
-            (sifted.account.timeline, sifted.gaps.len()),
-            (Some(resumed), 1)
-        );
+        let sifted = sift(evidence(mirror, Vec::new(), None).pod, serde_json::from_value(events).unwrap());
+        let remarks = sifted.account.remarks.iter().map(|it| (it.reason.as_str(), it.container.as_deref()));
+        assert_eq!(Vec::from_iter(remarks), ["Repeated", "Once", "Repeated"].map(|reason| (reason, Some("app"))));
+        assert_eq!((sifted.account.timeline, sifted.gaps.len()), (Some(resumed), 1));
     }
 }

@@ -14,10 +14,7 @@ use crate::waits::{condition, ms_between};
 
 /// There is none before a node has reported on the pod's containers, or once restarts have overwritten the first times.
 pub fn timeline(pod: &Pod, remarks: &[Remark]) -> Option<Timeline> {
-    let status = pod
-        .status
-        .as_ref()
-        .filter(|status| !status.container_statuses.or_empty().is_empty())?;
+    let status = pod.status.as_ref().filter(|status| !status.container_statuses.or_empty().is_empty())?;
     let began = status.start_time.as_ref()?.0;
     if container_statuses(status).any(|container| container.restart_count > 0) {
         return None;
@@ -25,22 +22,12 @@ pub fn timeline(pod: &Pod, remarks: &[Remark]) -> Option<Timeline> {
     let mut stages = Vec::new();
     let mut add = |stage, name: Option<&String>, begin, end: Option<Timestamp>| {
         let end_ms = end.map(|end| ms_between(began, end.max(begin)));
-        stages.push(Span {
-            stage,
-            name: name.cloned(),
-            begin_ms: ms_between(began, begin),
-            end_ms,
-        });
+        stages.push(Span { stage, name: name.cloned(), begin_ms: ms_between(began, begin), end_ms });
     };
 
     // The kubelet reports the sandbox only after the pulls, which need it.
-    let first_pull = remarks
-        .iter()
-        .find(|remark| ["Pulling", "Pulled"].contains(&remark.reason.as_str()));
-    let sandbox = [
-        true_since(status, "PodReadyToStartContainers"),
-        first_pull.map(|remark| remark.time),
-    ];
+    let first_pull = remarks.iter().find(|remark| ["Pulling", "Pulled"].contains(&remark.reason.as_str()));
+    let sandbox = [true_since(status, "PodReadyToStartContainers"), first_pull.map(|remark| remark.time)];
     let sandbox = sandbox.into_iter().flatten().min();
     if sandbox.is_some() || !is_terminal(status) {
         add(Stage::Sandbox, None, began, sandbox);
@@ -48,48 +35,26 @@ pub fn timeline(pod: &Pod, remarks: &[Remark]) -> Option<Timeline> {
     let mut last_end = None;
     for (slot, spec) in pod.declared_containers().enumerate() {
         let name = Some(&spec.name);
-        let told = |reason| {
-            remarks
-                .iter()
-                .find(|it| it.reason == reason && it.container.as_ref() == name)
-                .map(|it| it.time)
-        };
-        let Some(container) =
-            container_statuses(status).find(|container| container.name == spec.name)
-        else {
+        let told =
+            |reason| remarks.iter().find(|it| it.reason == reason && it.container.as_ref() == name).map(|it| it.time);
+        let Some(container) = container_statuses(status).find(|container| container.name == spec.name) else {
             continue;
         };
-        let (running, end) = container.state.as_ref().map_or((None, None), |it| {
-            (it.running.as_ref(), it.terminated.as_ref())
-        });
-        let started = running
-            .map(|it| &it.started_at)
-            .or(end.map(|it| &it.started_at))
-            .and_then(Option::as_ref);
-        let (started, finished) = (
-            started.map(|time| time.0),
-            end.and_then(|end| Some(end.finished_at.as_ref()?.0)),
-        );
+        let (running, end) =
+            container.state.as_ref().map_or((None, None), |it| (it.running.as_ref(), it.terminated.as_ref()));
+        let started = running.map(|it| &it.started_at).or(end.map(|it| &it.started_at)).and_then(Option::as_ref);
+        let (started, finished) = (started.map(|time| time.0), end.and_then(|end| Some(end.finished_at.as_ref()?.0)));
         last_end = last_end.max(finished);
         if let Some(begin) = told("Pulling") {
             add(Stage::Pull, name, begin, told("Pulled").or(started));
         }
+        if let Some(begin) = [told("Pulled"), started].into_iter().flatten().min() {
+            add(Stage::Start, name, begin, started);
+        }
         let Some(started) = started else { continue };
-        add(
-            Stage::Start,
-            name,
-            told("Pulled").map_or(started, |pulled| pulled.min(started)),
-            Some(started),
-        );
         if slot < pod.init_containers().len() && !is_sidecar(spec) {
             add(Stage::Init, name, started, finished);
-        } else if running.is_some()
-            && spec
-                .readiness_probe
-                .as_ref()
-                .or(spec.startup_probe.as_ref())
-                .is_some()
-        {
+        } else if running.is_some() && spec.readiness_probe.as_ref().or(spec.startup_probe.as_ref()).is_some() {
             // Only the pod's readiness has a time, so a container that is ready before the pod has no span.
             let ready = true_since(status, "ContainersReady");
             if ready.is_some() || !container.ready {
@@ -104,29 +69,11 @@ pub fn timeline(pod: &Pod, remarks: &[Remark]) -> Option<Timeline> {
         (Some("Failed"), _) => (Some(Outcome::Failed), last_end),
         (_, ready) => (ready.map(|_| Outcome::Ready), ready),
     };
-    let elapsed_ms = stages
-        .iter()
-        .filter_map(|span| span.end_ms)
-        .chain(end.map(|end| ms_between(began, end)))
-        .max();
+    let elapsed_ms = stages.iter().filter_map(|span| span.end_ms).chain(end.map(|end| ms_between(began, end))).max();
     let elapsed_ms = elapsed_ms.unwrap_or_default();
-    Some(Timeline {
-        version: VERSION,
-        began,
-        elapsed_ms,
-        outcome,
-        resumed: false,
-        truncated: false,
-        stages,
-    })
+    Some(Timeline { version: VERSION, began, elapsed_ms, outcome, resumed: false, truncated: false, stages })
 }
 
 fn true_since(status: &PodStatus, kind: &str) -> Option<Timestamp> {
-    Some(
-        condition(status, kind)
-            .filter(|condition| condition.status == "True")?
-            .last_transition_time
-            .as_ref()?
-            .0,
-    )
+    Some(condition(status, kind).filter(|condition| condition.status == "True")?.last_transition_time.as_ref()?.0)
 }

@@ -19,33 +19,14 @@ pub fn evidence(fields: Value, remarks: Vec<Remark>, timeline: Option<Timeline>)
         "status": {"phase": "Pending"},
     });
     for (part, fields) in fields.as_object().unwrap() {
-        pod[part]
-            .as_object_mut()
-            .unwrap()
-            .extend(fields.as_object().unwrap().clone());
+        pod[part].as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     }
-    let pod = ferrolet_api::decode_pod(pod.to_string().as_bytes())
-        .unwrap()
-        .pod;
-    Evidence {
-        source: Source::Api,
-        pod,
-        account: Account {
-            timeline,
-            remarks,
-            removed: false,
-        },
-        gaps: Vec::new(),
-    }
+    let pod = ferrolet_api::decode_pod(pod.to_string().as_bytes()).unwrap().pod;
+    Evidence { source: Source::Api, pod, account: Account { timeline, remarks, removed: false }, gaps: Vec::new() }
 }
 
 pub fn remark(reason: &str, container: Option<&str>, message: &str) -> Remark {
-    Remark {
-        time: at(1),
-        container: container.map(String::from),
-        reason: reason.into(),
-        message: message.into(),
-    }
+    Remark { time: at(1), container: container.map(String::from), reason: reason.into(), message: message.into() }
 }
 
 /// A start that is under way. An empty name stands for none.
@@ -57,15 +38,7 @@ pub fn timeline(stages: &[(Stage, &str, u64, Option<u64>)]) -> Timeline {
         end_ms,
     };
     let stages = stages.iter().map(span).collect();
-    Timeline {
-        version: VERSION,
-        began: at(0),
-        elapsed_ms: 0,
-        outcome: None,
-        resumed: false,
-        truncated: false,
-        stages,
-    }
+    Timeline { version: VERSION, began: at(0), elapsed_ms: 0, outcome: None, resumed: false, truncated: false, stages }
 }
 
 /// A container's status.

@@ -31,14 +31,9 @@ impl Explanation {
     pub fn json(&self) -> String {
         let mut safe = String::new();
         // JSON itself escapes only the controls below a space. The others can be nowhere but in a string.
-        for character in serde_json::to_string_pretty(self)
-            .unwrap_or_default()
-            .chars()
-        {
+        for character in serde_json::to_string_pretty(self).unwrap_or_default().chars() {
             match character {
-                _ if character != '\n' && is_unsafe(character) => {
-                    safe += &format!("\\u{:04x}", u32::from(character))
-                }
+                _ if character != '\n' && is_unsafe(character) => safe += &format!("\\u{:04x}", u32::from(character)),
                 _ => safe.push(character),
             }
         }
@@ -47,34 +42,15 @@ impl Explanation {
 
     /// The text for people.
     pub fn text(&self) -> String {
-        let Self {
-            namespace,
-            name,
-            phase,
-            ..
-        } = self;
-        let place = self
-            .node
-            .as_ref()
-            .map(|node| format!(" on {node}"))
-            .unwrap_or_default();
-        let source = if self.source == Source::Agent {
-            "the agent on this machine"
-        } else {
-            "the API server"
-        };
-        let mut lines = vec![
-            format!("{namespace}/{name} is {phase}{place}, says {source}."),
-            String::new(),
-        ];
+        let Self { namespace, name, phase, .. } = self;
+        let place = self.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
+        let source = if self.source == Source::Agent { "the agent on this machine" } else { "the API server" };
+        let mut lines = vec![format!("{namespace}/{name} is {phase}{place}, says {source}."), String::new()];
         for wait in &self.waits {
             lines.push(wait.summary.clone());
             if let Some(detail) = &wait.detail {
                 let (shown, rest) = detail.split_at(detail.floor_char_boundary(LONGEST_DETAIL));
-                lines.push(format!(
-                    "  Why:  {shown}{}",
-                    if rest.is_empty() { "" } else { "..." }
-                ));
+                lines.push(format!("  Why:  {shown}{}", if rest.is_empty() { "" } else { "..." }));
             }
             lines.extend(wait.next.as_ref().map(|next| format!("  Next: {next}")));
         }
@@ -93,29 +69,16 @@ impl Explanation {
 fn waterfall(timeline: &Timeline) -> Vec<String> {
     let labels = Vec::from_iter(timeline.stages.iter().map(|span| printable(&span.label())));
     // The limit is above the longest real label, and keeps a made-up one from padding every row.
-    let Some(width) = labels
-        .iter()
-        .map(|label| label.chars().count().clamp("STAGE".len(), 80))
-        .max()
-    else {
+    let Some(width) = labels.iter().map(|label| label.chars().count().clamp("STAGE".len(), 80)).max() else {
         return Vec::new();
     };
     let row = |(span, label): (&Span, &String)| {
         let end = span.end_ms.unwrap_or(timeline.elapsed_ms);
-        let (begin, took) = (
-            span_of_time(span.begin_ms),
-            span_of_time(end.saturating_sub(span.begin_ms)),
-        );
-        format!(
-            "  {label:width$}  {begin:>7}  {took:>7}  |{}|",
-            bar(span, timeline.elapsed_ms)
-        )
+        let (begin, took) = (span_of_time(span.begin_ms), span_of_time(end.saturating_sub(span.begin_ms)));
+        format!("  {label:width$}  {begin:>7}  {took:>7}  |{}|", bar(span, timeline.elapsed_ms))
     };
     let heading = format!("  {:width$}  {:>7}  {:>7}", "STAGE", "BEGAN", "TOOK");
-    [heading]
-        .into_iter()
-        .chain(timeline.stages.iter().zip(&labels).map(row))
-        .collect()
+    [heading].into_iter().chain(timeline.stages.iter().zip(&labels).map(row)).collect()
 }
 
 /// Each stage fills at least one cell. One that has not ended is an arrow to the edge.
@@ -151,15 +114,8 @@ mod tests {
             (Stage::Volume, "data", 1, None),
             (Stage::Pull, "app", 2000, Some(5000)),
         ];
-        let missing = remark(
-            "FailedMount",
-            None,
-            "MountVolume.SetUp failed for volume \"data\" : gone",
-        );
-        let explanation = Explanation::new(
-            evidence(creating(), vec![missing], Some(timeline(&stages))),
-            at(10),
-        );
+        let missing = remark("FailedMount", None, "MountVolume.SetUp failed for volume \"data\" : gone");
+        let explanation = Explanation::new(evidence(creating(), vec![missing], Some(timeline(&stages))), at(10));
         let expected = r#"shop/web is Pending on n1, says the API server.
 
 It waits for volume data.
@@ -173,10 +129,7 @@ Not ready after 10.0s; unfinished: volume data.
   pull app        2.0s     3.0s  |        ############                    |"#;
         assert_eq!(explanation.text(), expected);
         let json: Value = serde_json::from_str(&explanation.json()).unwrap();
-        assert_eq!(
-            [&json["version"], &json["waits"][0]["reason"]],
-            [&json!(1), &json!("Volume")]
-        );
+        assert_eq!([&json["version"], &json["waits"][0]["reason"]], [&json!(1), &json!("Volume")]);
         assert_eq!(
             json["timeline"]["stages"][1],
             json!({"stage": "volume", "name": "data", "beginMs": 1, "endMs": null})
@@ -195,27 +148,15 @@ Not ready after 10.0s; unfinished: volume data.
                 "containerStatuses": [container("app", json!({"running": {"startedAt": at(9)}}), true)],
             },
         });
-        let event = |reason, second| Remark {
-            time: at(second),
-            ..remark(reason, Some("app"), "")
-        };
-        let text = Explanation::new(
-            evidence(pod, vec![event("Pulling", 5), event("Pulled", 8)], None),
-            at(99),
-        )
-        .text();
-        let rows = "Ready in 10.0s; longest: readiness app (5.0s).
+        let event = |reason, second| Remark { time: at(second), ..remark(reason, Some("app"), "") };
+        let text = Explanation::new(evidence(pod, vec![event("Pulling", 5), event("Pulled", 8)], None), at(99)).text();
+        let rows = "Became ready in 10.0s; longest: readiness app (5.0s).
   STAGE            BEGAN     TOOK
   sandbox            0ms     1.0s  |####                                    |
   pull app          1.0s     3.0s  |    ############                        |
   start app         4.0s     1.0s  |                ####                    |
   readiness app     5.0s     5.0s  |                    ####################|";
-        for part in [
-            rows,
-            "No event holds a timeline",
-            "estimated in whole seconds",
-            "reached its node 4.0s after",
-        ] {
+        for part in [rows, "No event holds a timeline", "estimated in whole seconds", "reached its node 4.0s after"] {
             assert!(text.contains(part), "no `{part}` in:\n{text}");
         }
     }
@@ -229,26 +170,11 @@ Not ready after 10.0s; unfinished: volume data.
             (Stage::Init, "", 0, Some(u64::MAX)),
         ];
         let remarks = vec![remark("FailedMount", None, odd)];
-        let explanation = Explanation::new(
-            evidence(creating(), remarks, Some(timeline(&stages))),
-            at(0),
-        );
+        let explanation = Explanation::new(evidence(creating(), remarks, Some(timeline(&stages))), at(0));
         for output in [explanation.text(), explanation.json()] {
-            assert!(
-                output
-                    .chars()
-                    .all(|character| character == '\n' || matches!(character, ' '..='~')),
-                "{output:?}"
-            );
+            assert!(output.chars().all(|character| character == '\n' || matches!(character, ' '..='~')), "{output:?}");
         }
-        assert!(
-            explanation
-                .text()
-                .contains(r"Why:  a\u{1b}[2J\u{9b}b\r c\u{202e}\u{7f}")
-        );
-        assert_eq!(
-            serde_json::from_str::<Value>(&explanation.json()).unwrap()["waits"][0]["detail"],
-            odd
-        );
+        assert!(explanation.text().contains(r"Why:  a\u{1b}[2J\u{9b}b\r c\u{202e}\u{7f}"));
+        assert_eq!(serde_json::from_str::<Value>(&explanation.json()).unwrap()["waits"][0]["detail"], odd);
     }
 }

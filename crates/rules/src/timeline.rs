@@ -123,7 +123,7 @@ impl Timeline {
     pub fn summary(&self) -> String {
         let elapsed = span_of_time(self.elapsed_ms);
         let opening = match self.outcome {
-            Some(Outcome::Ready) => format!("Ready in {elapsed}"),
+            Some(Outcome::Ready) => format!("Became ready in {elapsed}"),
             Some(Outcome::Succeeded) => format!("Succeeded in {elapsed}"),
             Some(Outcome::Failed) => format!("Ended after {elapsed}, before it was ready"),
             None => format!("Not ready after {elapsed}"),

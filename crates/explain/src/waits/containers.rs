@@ -13,12 +13,8 @@ use ferrolet_rules::{
 use super::{Case, Reason, Wait, exit_code};
 
 const VOLUME_TROUBLES: [&str; 3] = ["FailedMount", "FailedMapVolume", "FailedAttachVolume"];
-const SANDBOX_TROUBLES: [&str; 4] = [
-    "NetworkNotReady",
-    "FailedCreatePodSandBox",
-    "FailedCreatePodContainer",
-    "FailedPrepareDynamicResources",
-];
+const SANDBOX_TROUBLES: [&str; 4] =
+    ["NetworkNotReady", "FailedCreatePodSandBox", "FailedCreatePodContainer", "FailedPrepareDynamicResources"];
 /// Every kubelet gives these reasons for a container of which it has nothing more to say.
 const USUAL_REASONS: [&str; 2] = ["ContainerCreating", "PodInitializing"];
 
@@ -33,15 +29,7 @@ struct Due<'a> {
 
 impl Due<'_> {
     fn title(&self) -> String {
-        format!(
-            "{} {}",
-            if self.runs_once {
-                "Init container"
-            } else {
-                "Container"
-            },
-            self.spec.name
-        )
+        format!("{} {}", if self.runs_once { "Init container" } else { "Container" }, self.spec.name)
     }
 
     fn waiting(&self) -> Option<&ContainerStateWaiting> {
@@ -49,43 +37,27 @@ impl Due<'_> {
     }
 
     fn is_being_created(&self) -> bool {
-        self.waiting().is_some_and(|it| {
-            it.reason
-                .as_deref()
-                .is_none_or(|reason| USUAL_REASONS.contains(&reason))
-        })
+        self.waiting().is_some_and(|it| it.reason.as_deref().is_none_or(|reason| USUAL_REASONS.contains(&reason)))
     }
 
     fn last_end(&self) -> Option<&ContainerStateTerminated> {
-        [&self.status.state, &self.status.last_state]
-            .into_iter()
-            .find_map(|state| state.as_ref()?.terminated.as_ref())
+        [&self.status.state, &self.status.last_state].into_iter().find_map(|state| state.as_ref()?.terminated.as_ref())
     }
 }
 
 impl Case<'_> {
     pub(super) fn containers(&self) -> Vec<Wait> {
         let due = self.due();
-        let mut waits = if due.iter().any(Due::is_being_created) {
-            self.groundwork(&due)
-        } else {
-            Vec::new()
-        };
+        let mut waits = if due.iter().any(Due::is_being_created) { self.groundwork(&due) } else { Vec::new() };
         let held_up = !waits.is_empty();
         for container in due {
             let wait = self.container(container);
             if !(held_up && wait.reason == Reason::Starting) {
-                waits.push(Wait {
-                    container: Some(container.spec.name.clone()),
-                    ..wait
-                });
+                waits.push(Wait { container: Some(container.spec.name.clone()), ..wait });
             }
         }
         if waits.is_empty() {
-            let wait = Wait::new(
-                Reason::Node,
-                "Its containers are ready, and its node has not said that the pod is.",
-            );
+            let wait = Wait::new(Reason::Node, "Its containers are ready, and its node has not said that the pod is.");
             waits.push(wait.next(self.describe_node()));
         }
         // What fails comes before what only takes its time.
@@ -97,19 +69,13 @@ impl Case<'_> {
     fn due(&self) -> Vec<Due<'_>> {
         let (mut due, initialized) = (Vec::new(), has_condition(self.status, "Initialized"));
         for (slot, spec) in self.pod.declared_containers().enumerate() {
-            let Some(status) =
-                container_statuses(self.status).find(|status| status.name == spec.name)
-            else {
+            let Some(status) = container_statuses(self.status).find(|status| status.name == spec.name) else {
                 continue;
             };
             let is_init = slot < self.pod.init_containers().len();
             let runs_once = is_init && !is_sidecar(spec);
             if !status.ready {
-                due.push(Due {
-                    spec,
-                    status,
-                    runs_once,
-                });
+                due.push(Due { spec, status, runs_once });
                 if runs_once || (is_init && !initialized && status.started != Some(true)) {
                     break;
                 }
@@ -120,43 +86,22 @@ impl Case<'_> {
 
     /// What all containers wait for: the volumes and the sandbox.
     fn groundwork(&self, due: &[Due<'_>]) -> Vec<Wait> {
-        let mut waits = Vec::from_iter(
-            self.open(Stage::Volume)
-                .filter_map(|span| Some(self.volume(span.name.as_ref()?))),
-        );
+        let mut waits =
+            Vec::from_iter(self.open(Stage::Volume).filter_map(|span| Some(self.volume(span.name.as_ref()?))));
         let has_sandbox = has_condition(self.status, "PodReadyToStartContainers");
-        let is_timed = self
-            .account
-            .timeline
-            .as_ref()
-            .is_some_and(|timeline| timeline.outcome.is_none());
+        let is_timed = self.account.timeline.as_ref().is_some_and(|timeline| timeline.outcome.is_none());
         if !is_timed {
             // The kubelet pulls only once both are there, and reports the sandbox only after that.
-            let mut steps = [
-                VOLUME_TROUBLES.as_slice(),
-                &SANDBOX_TROUBLES,
-                &["Pulling", "Pulled", "Started"],
-            ]
-            .concat();
+            let mut steps = [VOLUME_TROUBLES.as_slice(), &SANDBOX_TROUBLES, &["Pulling", "Pulled", "Started"]].concat();
             steps.retain(|step| !has_sandbox || !SANDBOX_TROUBLES.contains(step));
             match self.latest_of(&steps) {
                 Some(last) if VOLUME_TROUBLES.contains(&last.reason.as_str()) => {
-                    return vec![match self
-                        .pod
-                        .volumes()
-                        .iter()
-                        .find(|volume| names_volume(last, &volume.name))
-                    {
+                    return vec![match self.pod.volumes().iter().find(|volume| names_volume(last, &volume.name)) {
                         Some(volume) => self.volume(&volume.name),
-                        None => {
-                            Wait::new(Reason::Volume, "It waits for a volume.").told_by(Some(last))
-                        }
+                        None => Wait::new(Reason::Volume, "It waits for a volume.").told_by(Some(last)),
                     }];
                 }
-                Some(last)
-                    if last.reason == "Pulling"
-                        && due.iter().any(|it| self.is_pulling(it.spec)) =>
-                {
+                Some(last) if last.reason == "Pulling" && due.iter().any(|it| self.is_pulling(it.spec)) => {
                     return waits;
                 }
                 _ => {}
@@ -171,41 +116,20 @@ impl Case<'_> {
 
     fn volume(&self, name: &str) -> Wait {
         let troubles = |remark: &Remark| VOLUME_TROUBLES.contains(&remark.reason.as_str());
-        let names_any = |remark: &Remark| {
-            self.pod
-                .volumes()
-                .iter()
-                .any(|volume| names_volume(remark, &volume.name))
-        };
+        let names_any = |remark: &Remark| self.pod.volumes().iter().any(|volume| names_volume(remark, &volume.name));
         // The controller that attaches a claim's volume calls it by the persistent volume's name.
         let trouble = self
             .latest(&|remark| troubles(remark) && names_volume(remark, name))
             .or_else(|| self.latest(&|remark| troubles(remark) && !names_any(remark)));
-        let wait =
-            Wait::new(Reason::Volume, format!("It waits for volume {name}.")).told_by(trouble);
-        let source =
-            self.pod
-                .volumes()
-                .iter()
-                .find(|volume| volume.name == name)
-                .and_then(|volume| {
-                    let config_map = volume
-                        .config_map
-                        .as_ref()
-                        .map(|source| format!("configmap {}", source.name));
-                    let secret = volume.secret.as_ref().and_then(|source| {
-                        Some(format!("secret {}", source.secret_name.as_ref()?))
-                    });
-                    let claim = volume
-                        .persistent_volume_claim
-                        .as_ref()
-                        .map(|source| format!("pvc {}", source.claim_name));
-                    let own_claim = volume
-                        .ephemeral
-                        .as_ref()
-                        .map(|_| format!("pvc {}-{name}", self.pod.name()));
-                    config_map.or(secret).or(claim).or(own_claim)
-                });
+        let wait = Wait::new(Reason::Volume, format!("It waits for volume {name}.")).told_by(trouble);
+        let source = self.pod.volumes().iter().find(|volume| volume.name == name).and_then(|volume| {
+            let config_map = volume.config_map.as_ref().map(|source| format!("configmap {}", source.name));
+            let secret =
+                volume.secret.as_ref().and_then(|source| Some(format!("secret {}", source.secret_name.as_ref()?)));
+            let claim = volume.persistent_volume_claim.as_ref().map(|source| format!("pvc {}", source.claim_name));
+            let own_claim = volume.ephemeral.as_ref().map(|_| format!("pvc {}-{name}", self.pod.name()));
+            config_map.or(secret).or(claim).or(own_claim)
+        });
         wait.next(match source {
             Some(source) => format!("kubectl describe -n {} {source}", self.pod.namespace()),
             None => "See whether the volume's source exists. The node keeps trying.".into(),
@@ -214,29 +138,19 @@ impl Case<'_> {
 
     fn sandbox(&self) -> Wait {
         let Some(trouble) = self.latest_of(&SANDBOX_TROUBLES) else {
-            return Wait::new(
-                Reason::Sandbox,
-                "It waits for its volumes, its sandbox or its network.",
-            )
-            .next("If this lasts, see the logs of the node's agent and runtime.");
+            return Wait::new(Reason::Sandbox, "It waits for its volumes, its sandbox or its network.")
+                .next("If this lasts, see the logs of the node's agent and runtime.");
         };
         let (summary, next) = match trouble.reason.as_str() {
-            "NetworkNotReady" => (
-                "The node has no pod network.",
-                "See whether the CNI plugin is installed on the node.",
-            ),
-            "FailedCreatePodSandBox" => (
-                "Its sandbox cannot be made.",
-                "See its runtime class, and the node's CNI plugin and runtime.",
-            ),
-            _ => (
-                "The node cannot prepare its cgroup or its devices.",
-                "See the logs of the agent and the drivers.",
-            ),
+            "NetworkNotReady" => {
+                ("The node has no pod network.", "See whether the CNI plugin is installed on the node.")
+            }
+            "FailedCreatePodSandBox" => {
+                ("Its sandbox cannot be made.", "See its runtime class, and the node's CNI plugin and runtime.")
+            }
+            _ => ("The node cannot prepare its cgroup or its devices.", "See the logs of the agent and the drivers."),
         };
-        Wait::new(Reason::Sandbox, summary)
-            .told_by(Some(trouble))
-            .next(next)
+        Wait::new(Reason::Sandbox, summary).told_by(Some(trouble)).next(next)
     }
 
     fn latest_for(&self, container: &Container, test: &dyn Fn(&Remark) -> bool) -> Option<&Remark> {
@@ -244,26 +158,17 @@ impl Case<'_> {
     }
 
     fn is_in(&self, stage: Stage, container: &Container) -> bool {
-        self.open(stage)
-            .any(|span| span.name.as_ref() == Some(&container.name))
+        self.open(stage).any(|span| span.name.as_ref() == Some(&container.name))
     }
 
     fn is_pulling(&self, container: &Container) -> bool {
-        let last = self.latest_for(container, &|remark| {
-            ["Pulling", "Pulled"].contains(&remark.reason.as_str())
-        });
+        let last = self.latest_for(container, &|remark| ["Pulling", "Pulled"].contains(&remark.reason.as_str()));
         self.is_in(Stage::Pull, container) || last.is_some_and(|last| last.reason == "Pulling")
     }
 
     fn probe_failure(&self, container: &Container, kinds: &[&str]) -> Option<&Remark> {
-        let of_kind = |remark: &Remark| {
-            kinds
-                .iter()
-                .any(|kind| remark.message.contains(&format!("{kind} probe ")))
-        };
-        self.latest_for(container, &|remark| {
-            remark.reason == "Unhealthy" && of_kind(remark)
-        })
+        let of_kind = |remark: &Remark| kinds.iter().any(|kind| remark.message.contains(&format!("{kind} probe ")));
+        self.latest_for(container, &|remark| remark.reason == "Unhealthy" && of_kind(remark))
     }
 
     fn container(&self, due: Due<'_>) -> Wait {
@@ -278,98 +183,54 @@ impl Case<'_> {
                     RestartPolicy::OnFailure => end.exit_code != 0,
                     RestartPolicy::Never => false,
                 };
-            let exited = Wait::new(
-                Reason::Exited,
-                format!("{title} has exited with {}.", exit_code(end)),
-            );
-            if again {
-                self.crash(due, logs)
-            } else {
-                exited.next(logs)
-            }
+            let exited = Wait::new(Reason::Exited, format!("{title} has exited with {}.", exit_code(end)));
+            if again { self.crash(due, logs) } else { exited.next(logs) }
         } else if due.runs_once {
-            let again = due
-                .last_end()
-                .map(|end| format!(" again, after exiting with {}", exit_code(end)));
-            Wait::new(
-                Reason::InitContainer,
-                format!("{title} is running{}.", again.unwrap_or_default()),
-            )
-            .next(logs)
+            let again = due.last_end().map(|end| format!(" again, after exiting with {}", exit_code(end)));
+            Wait::new(Reason::InitContainer, format!("{title} is running{}.", again.unwrap_or_default())).next(logs)
         } else if due.spec.startup_probe.is_some() && due.status.started != Some(true) {
-            Wait::new(
-                Reason::StartupProbe,
-                format!("{title} runs, and has not passed its startup probe."),
-            )
-            .told_by(self.probe_failure(due.spec, &["Startup"]))
-            .next(logs)
+            Wait::new(Reason::StartupProbe, format!("{title} runs, and has not passed its startup probe."))
+                .told_by(self.probe_failure(due.spec, &["Startup"]))
+                .next(logs)
         } else if due.spec.readiness_probe.is_some() {
-            Wait::new(
-                Reason::ReadinessProbe,
-                format!("{title} runs, and does not pass its readiness probe."),
-            )
-            .told_by(self.probe_failure(due.spec, &["Readiness"]))
-            .next(logs)
+            Wait::new(Reason::ReadinessProbe, format!("{title} runs, and does not pass its readiness probe."))
+                .told_by(self.probe_failure(due.spec, &["Readiness"]))
+                .next(logs)
         } else {
-            Wait::new(
-                Reason::Starting,
-                format!("{title} runs, and its node does not call it ready."),
-            )
-            .next(self.describe_node())
+            Wait::new(Reason::Starting, format!("{title} runs, and its node does not call it ready."))
+                .next(self.describe_node())
         }
     }
 
     fn waiting(&self, due: Due<'_>, waiting: &ContainerStateWaiting) -> Wait {
         let (title, name) = (due.title(), &due.spec.name);
-        let (image, reason) = (
-            due.spec.image.as_deref().unwrap_or_default(),
-            waiting.reason.as_deref().unwrap_or_default(),
-        );
-        let wait =
-            |reason, summary: String| Wait::new(reason, summary).detail(waiting.message.as_ref());
+        let (image, reason) =
+            (due.spec.image.as_deref().unwrap_or_default(), waiting.reason.as_deref().unwrap_or_default());
+        let wait = |reason, summary: String| Wait::new(reason, summary).detail(waiting.message.as_ref());
         match reason {
             _ if due.is_being_created() => self.creation(due, image),
             "CrashLoopBackOff" => self.crash(due, self.logs(name) + " --previous"),
-            "ErrImagePull"
-            | "ImagePullBackOff"
-            | "RegistryUnavailable"
-            | "SignatureValidationFailed" => {
+            "ErrImagePull" | "ImagePullBackOff" | "RegistryUnavailable" | "SignatureValidationFailed" => {
                 let secrets = if self.pod.spec().image_pull_secrets.or_empty().is_empty() {
                     "whether it needs imagePullSecrets"
                 } else {
                     "the pod's imagePullSecrets"
                 };
-                wait(
-                    Reason::PullFailed,
-                    format!("{title} cannot pull {image}, and tries again after a back-off."),
-                )
-                .told_by(self.latest_for(due.spec, &|remark| {
-                    remark.message.starts_with("Failed to pull image")
-                }))
-                .next(format!(
-                    "Check the image's name, {secrets}, and that the node reaches the registry."
-                ))
+                wait(Reason::PullFailed, format!("{title} cannot pull {image}, and tries again after a back-off."))
+                    .told_by(self.latest_for(due.spec, &|remark| remark.message.starts_with("Failed to pull image")))
+                    .next(format!("Check the image's name, {secrets}, and that the node reaches the registry."))
             }
-            "InvalidImageName" | "ErrImageNeverPull" | "ImageInspectError" => wait(
-                Reason::PullFailed,
-                format!("{title} has no image: {reason}."),
-            )
-            .next("Check its image and imagePullPolicy."),
-            "CreateContainerConfigError" => wait(
-                Reason::Configuration,
-                format!("{title} cannot be configured."),
-            )
-            .next("Create what is missing, or correct the pod. The node keeps trying."),
-            "PostStartHookError" => wait(
-                Reason::StartFailed,
-                format!("{title} failed its postStart hook."),
-            )
-            .next("Check the hook."),
-            _ => wait(
-                Reason::StartFailed,
-                format!("{title} cannot start: {reason}."),
-            )
-            .next("Check its command, mounts and security context."),
+            "InvalidImageName" | "ErrImageNeverPull" | "ImageInspectError" => {
+                wait(Reason::PullFailed, format!("{title} has no image: {reason}."))
+                    .next("Check its image and imagePullPolicy.")
+            }
+            "CreateContainerConfigError" => wait(Reason::Configuration, format!("{title} cannot be configured."))
+                .next("Create what is missing, or correct the pod. The node keeps trying."),
+            "PostStartHookError" => {
+                wait(Reason::StartFailed, format!("{title} failed its postStart hook.")).next("Check the hook.")
+            }
+            _ => wait(Reason::StartFailed, format!("{title} cannot start: {reason}."))
+                .next("Check its command, mounts and security context."),
         }
     }
 
@@ -379,11 +240,7 @@ impl Case<'_> {
             Wait::new(Reason::Pulling, format!("{title} waits for the pull of {image}."))
                 .next("If this lasts, check the image's size, the registry, and the node's limits on pulls.")
         } else if self.is_in(Stage::PostStart, due.spec) {
-            Wait::new(
-                Reason::Starting,
-                format!("{title} waits for its postStart hook."),
-            )
-            .next("Check the hook.")
+            Wait::new(Reason::Starting, format!("{title} waits for its postStart hook.")).next("Check the hook.")
         } else {
             Wait::new(Reason::Starting, format!("{title} is being created."))
         }
@@ -391,19 +248,11 @@ impl Case<'_> {
 
     fn crash(&self, due: Due<'_>, logs: String) -> Wait {
         let (title, restarts, end) = (due.title(), due.status.restart_count, due.last_end());
-        let code = end
-            .map(|end| format!(" with {}", exit_code(end)))
-            .unwrap_or_default();
-        let summary = format!(
-            "{title} exited{code}, and starts again after a back-off. Restarts so far: {restarts}."
-        );
+        let code = end.map(|end| format!(" with {}", exit_code(end))).unwrap_or_default();
+        let summary = format!("{title} exited{code}, and starts again after a back-off. Restarts so far: {restarts}.");
         // A probe can only be to blame if it failed during the last run.
-        let began = end
-            .and_then(|end| end.started_at.as_ref())
-            .map(|time| time.0);
-        let probe = self
-            .probe_failure(due.spec, &["Liveness", "Startup"])
-            .filter(|remark| Some(remark.time) >= began);
+        let began = end.and_then(|end| end.started_at.as_ref()).map(|time| time.0);
+        let probe = self.probe_failure(due.spec, &["Liveness", "Startup"]).filter(|remark| Some(remark.time) >= began);
         let next = match end.and_then(|end| end.reason.as_deref()) {
             Some("OOMKilled") => {
                 format!("Raise its memory limit, or see why it needs more: {logs}")

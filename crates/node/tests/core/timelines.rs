@@ -15,8 +15,8 @@ fn explaining(scripts: Scripts) -> Rig {
 /// Each event that holds a timeline: how often it was written, and the timeline.
 fn told(rig: &Rig) -> Vec<(u64, Timeline)> {
     let read = |event: Value| {
-        let timeline = serde_json::from_str(text(&event["metadata"]["annotations"][ANNOTATION])).unwrap();
-        (event["count"].as_u64().unwrap(), timeline)
+        let timeline = serde_json::from_str(text(&event["metadata"]["annotations"][ANNOTATION])).expect("JSON");
+        (event["count"].as_u64().expect("a count"), timeline)
     };
     let events = rig.api.list("/api/v1/namespaces/default/events").into_iter();
     events.filter(|event| event["reason"] == EVENT_REASON).map(read).collect()
@@ -34,8 +34,8 @@ async fn a_quick_start_is_told_once() {
         "init" => Script::exits(secs(1), 0),
         _ => Script { pull_time: secs(2), start_time: secs(1), ..Script::default() },
     });
-    rig.run("web", app(json!({}), json!({"initContainers": [{"name": "init"}]}))).await;
-    pass(7200).await;
+    rig.create("web", app(json!({}), json!({"initContainers": [{"name": "init"}]})));
+    pass(2000).await;
     let [(1, timeline)] = &told(&rig)[..] else { panic!("{:?}", told(&rig)) };
     let expected = [
         "admission 0..0",
@@ -52,7 +52,7 @@ async fn a_quick_start_is_told_once() {
     assert_eq!(rig.control().account("default", "web").unwrap().1.timeline.as_ref(), Some(timeline));
 
     rig.restart().await;
-    pass(7200).await;
+    pass(2000).await;
     assert_eq!((told(&rig).len(), rig.control().account("default", "web").unwrap().1.timeline), (1, None));
 }
 
@@ -78,7 +78,7 @@ async fn a_new_agent_takes_up_a_start_that_is_stuck() {
     rig.create("web", plain());
     pass(2).await;
     rig.restart().await;
-    pass(3000).await;
+    pass(2000).await;
     // It is told of again before the event would expire.
     let [(2, timeline)] = &told(&rig)[..] else { panic!("{:?}", told(&rig)) };
     assert!(timeline.resumed && rows(timeline).contains(&"pull app 0..".into()), "{timeline:?}");

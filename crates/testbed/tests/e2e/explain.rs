@@ -81,7 +81,7 @@ fn reader_sees_a_stuck_pod_and_then_its_whole_start(t: &Test) -> Result<()> {
     for stage in ["admission", "volume settings", "sandbox", "pull main", "start main", "readiness main"] {
         assert!(stages(&told).contains(&stage.into()), "no {stage} in {told}");
     }
-    assert_contains(&explain(t, NO_KUBECONFIG, &from_afar)?, "It is ready, and waits for nothing.\n\nReady in ");
+    assert_contains(&explain(t, NO_KUBECONFIG, &from_afar)?, "It is ready, and waits for nothing.\n\nBecame ready in ");
     assert_eq!(t.events("pod")?.iter().filter(|event| event["reason"] == "StartTimeline").count(), 1);
     let metrics = t.cluster.https(AGENT_PORT)?.request("GET", "/metrics", &[], &[])?.success()?;
     assert_contains(&metrics, r#"ferrolet_pod_start_stage_duration_seconds_count{stage="volume"}"#);
