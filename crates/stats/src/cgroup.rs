@@ -10,7 +10,7 @@ use ferrolet_linux::cgroups::CgroupMount;
 use ferrolet_storage::{During, FileError, if_present};
 use rustix::fs::{AtFlags, Mode, OFlags, open, statat};
 
-use crate::kernel::{Reader, assigned, fields};
+use crate::kernel::{Reader, Trail, assigned, fields};
 
 /// Version 1 has no word for "no limit", and gives a number above this.
 const UNLIMITED: u64 = 1 << 62;
@@ -99,6 +99,9 @@ enum Controller {
     BlockIo,
 }
 
+/// One for each [`Controller`].
+pub(crate) type Trails = [Trail; 5];
+
 /// The root of each controller's hierarchy, held open so that a read walks only the cgroup's own path.
 pub(crate) struct Hierarchies {
     unified: bool,
@@ -115,14 +118,15 @@ impl Hierarchies {
         Ok(Self { unified: mount.is_unified(), roots })
     }
 
-    pub fn cgroup<'a>(&'a self, reader: &'a mut Reader, path: &'a str) -> Cgroup<'a> {
-        Cgroup { hierarchies: self, reader, path: path.trim_start_matches('/') }
+    pub fn cgroup<'a>(&'a self, reader: &'a mut Reader, trails: &'a mut Trails, path: &'a str) -> Cgroup<'a> {
+        Cgroup { hierarchies: self, reader, trails, path: path.trim_start_matches('/') }
     }
 }
 
 pub(crate) struct Cgroup<'a> {
     hierarchies: &'a Hierarchies,
     reader: &'a mut Reader,
+    trails: &'a mut Trails,
     path: &'a str,
 }
 
@@ -312,7 +316,8 @@ impl Cgroup<'_> {
     }
 
     fn text(&mut self, controller: Controller, file: &str) -> Option<&str> {
-        self.reader.text(self.hierarchies.roots[controller as usize].as_ref()?.as_fd(), self.path, file)
+        let at = if self.hierarchies.unified { 0 } else { controller as usize };
+        self.reader.text_along(&mut self.trails[at], self.hierarchies.roots[at].as_ref()?.as_fd(), self.path, file)
     }
 
     /// Nothing for a limit that is not set, however the file says so.

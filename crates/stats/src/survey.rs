@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    fmt::Display,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
@@ -16,14 +17,14 @@ use ferrolet_linux::{
 };
 use ferrolet_storage::{During, FileError};
 use rustix::{
-    fs::{CWD, major, minor},
+    fs::{major, minor},
     time::{ClockId, clock_gettime},
 };
 use tokio::time::Instant;
 
 use crate::{
     MeterSettings,
-    cgroup::{Depth, Hierarchies, Sample},
+    cgroup::{Cgroup, Depth, Hierarchies, Sample, Trails},
     disks::{DiskUsage, Store, Stores},
     kernel::{Reader, fields},
     network::{self, Interface},
@@ -148,7 +149,8 @@ impl Surveyor {
         stores: Stores,
         depth: Depth,
     ) -> Result<Survey, FileError> {
-        let mut pass = Pass { hierarchies: &self.hierarchies, reader: Reader::default(), depth };
+        let mut pass =
+            Pass { hierarchies: &self.hierarchies, reader: Reader::default(), trails: Trails::default(), depth };
         let Some(mut root) = pass.group(None, "/", &self.root) else {
             return Err(pass.reader.failure.unwrap_or(FileError::Invalid("the root cgroup has no figures".into())));
         };
@@ -169,7 +171,7 @@ impl Surveyor {
             root,
             groups,
             pods: pods.into_iter().filter_map(|pod| pass.pod(pod)).collect(),
-            interfaces: pass.interfaces("/proc/self"),
+            interfaces: pass.interfaces(&"self"),
             file_systems: FileSystems::default(),
             process_count: None,
             device_names: BTreeMap::new(),
@@ -196,7 +198,7 @@ impl Surveyor {
         root.memory.limit = self.machine.size.memory.try_into().ok();
         (root.memory.swap, root.memory.swap_limit) = (total.saturating_sub(free), Some(total));
         let Some(counters) = &mut root.counters else { return };
-        let machine_kills = || fields(reader.text(CWD, "/proc", "vmstat")?, ["oom_kill"])[0];
+        let machine_kills = || fields(reader.text("/proc/vmstat")?, ["oom_kill"])[0];
         counters.oom_kills = counters.oom_kills.or_else(machine_kills);
         counters.threads = counters.threads.or_else(|| machine::process_count().ok()?.try_into().ok());
         counters.limit_hits.get_or_insert(0);
@@ -224,12 +226,18 @@ impl Surveyor {
 struct Pass<'a> {
     hierarchies: &'a Hierarchies,
     reader: Reader,
+    trails: Trails,
     depth: Depth,
 }
 
 impl Pass<'_> {
+    fn cgroup<'a>(&'a mut self, path: &'a str) -> Cgroup<'a> {
+        self.hierarchies.cgroup(&mut self.reader, &mut self.trails, path)
+    }
+
     fn sample(&mut self, cgroup: &str, rate: &Rate, started: Timestamp) -> Option<Sample> {
-        let mut sample = self.hierarchies.cgroup(&mut self.reader, cgroup).sample(self.depth)?;
+        let depth = self.depth;
+        let mut sample = self.cgroup(cgroup).sample(depth)?;
         let age = sample.time.duration_since(started).unsigned_abs();
         sample.nano_cores = Some(rate.update(Instant::now(), sample.cpu_nanoseconds, age));
         Some(sample)
@@ -237,7 +245,7 @@ impl Pass<'_> {
 
     fn group(&mut self, name: Option<&'static str>, cgroup: &str, memo: &Memo) -> Option<Group> {
         let started = memo.started.get().copied().or_else(|| {
-            let created = self.hierarchies.cgroup(&mut self.reader, cgroup).created()?;
+            let created = self.cgroup(cgroup).created()?;
             Some(*memo.started.get_or_init(|| created))
         })?;
         Some(Group { name, cgroup: cgroup.into(), started, sample: self.sample(cgroup, &memo.rate, started)? })
@@ -258,7 +266,7 @@ impl Pass<'_> {
         Some(PodReading {
             containers: runs.into_iter().filter_map(|run| self.container(run)).collect(),
             sample: entry.cgroup.get().and_then(|cgroup| self.sample(cgroup, &entry.rate, first.run.started)),
-            interfaces: member.map(|pid| self.interfaces(&format!("/proc/{pid}"))).unwrap_or_default(),
+            interfaces: member.map(|pid| self.interfaces(&pid)).unwrap_or_default(),
             entry,
             first,
         })
@@ -267,14 +275,16 @@ impl Pass<'_> {
     fn container(&mut self, entry: Arc<RunEntry>) -> Option<ContainerReading> {
         let mut sample = self.sample(&entry.run.cgroup, &entry.rate, entry.run.started)?;
         if self.depth >= Depth::Summary {
-            sample.processes = self.hierarchies.cgroup(&mut self.reader, &entry.run.cgroup).processes();
+            sample.processes = self.cgroup(&entry.run.cgroup).processes();
         }
         Some(ContainerReading { entry, sample })
     }
 
-    fn interfaces(&mut self, process: &str) -> Vec<Interface> {
-        let text = if self.depth >= Depth::Summary { self.reader.text(CWD, process, "net/dev") } else { None };
-        network::interfaces(text.unwrap_or_default())
+    fn interfaces(&mut self, process: &dyn Display) -> Vec<Interface> {
+        if self.depth < Depth::Summary {
+            return Vec::new();
+        }
+        network::interfaces(self.reader.text(&format!("/proc/{process}/net/dev")).unwrap_or_default())
     }
 }
 
