@@ -12,7 +12,6 @@ use anyhow::{Result, bail, ensure};
 use clap::{Parser, Subcommand};
 use ferrolet_backend::{LogOptions, Timestamp};
 use ferrolet_builtin::{Builtin, BuiltinSettings, Inventory, ListedContainer};
-use ferrolet_config::LogFormat;
 use ferrolet_cri::api::ContainerState;
 use futures_util::StreamExt;
 use serde::Serialize;
@@ -92,7 +91,7 @@ pub fn main(arguments: &[OsString]) -> Result<()> {
         BuiltinSettings { supervisor_apart: false, ..BuiltinSettings::under(&std::path::absolute(root_dir)?) };
     let state = settings.state_dir.display();
     ensure!(settings.state_dir.exists(), "the built-in runtime has no state at {state}: is --root-dir the node's?");
-    logging::start(LogFormat::Text, 0)?;
+    logging::start(logging::Format::Text, 0)?;
     process::allow_most_open_files()?;
     match process::block_on(run(command.unwrap_or(Command::List), settings, json)) {
         Err(error) if error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe) => {

@@ -11,7 +11,6 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use ferrolet_api::{Client, ClientOptions, path};
 use ferrolet_backend::{api::ConfigMap, error_chain};
-use ferrolet_config::LogFormat;
 use ferrolet_fleet::{Fleet, MAX_NODES, Scenario, Selector};
 use ferrolet_node::{Server, ServerSettings, ServingCertificate, exit_signal};
 use tracing::{Level, warn};
@@ -66,8 +65,8 @@ struct Arguments {
 pub fn main(arguments: &[OsString]) -> Result<()> {
     let arguments = Arguments::parse_from(arguments);
     match arguments.verbosity {
-        0 => logging::start_at(LogFormat::Text, Level::WARN)?,
-        verbosity => logging::start(LogFormat::Text, verbosity)?,
+        0 => logging::start_at(logging::Format::Text, Level::WARN)?,
+        verbosity => logging::start(logging::Format::Text, verbosity)?,
     }
     Scenario::check_name(&arguments.name).map_err(anyhow::Error::msg).context("--name")?;
     let mut scenario = arguments.scenario.as_deref().map(Scenario::read).transpose()?.unwrap_or_default();

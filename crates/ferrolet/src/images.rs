@@ -11,7 +11,6 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 use ferrolet_backend::RegistryCredentials;
-use ferrolet_config::LogFormat;
 use ferrolet_images::{Error, Image, Progress, Store};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
@@ -68,7 +67,7 @@ enum Command {
 pub fn main(arguments: &[OsString]) -> Result<()> {
     let Arguments { command, flags: Flags { root_dir, json } } = Arguments::parse_from(arguments);
     ensure!(rustix::process::geteuid().is_root(), "the image store needs root");
-    logging::start(LogFormat::Text, 0)?;
+    logging::start(logging::Format::Text, 0)?;
     process::block_on(async {
         let text = run(command.unwrap_or(Command::List), &Store::dir_under(&root_dir), json).await?;
         match writeln!(io::stdout(), "{text}") {

@@ -7,13 +7,14 @@ mod fleet;
 mod images;
 mod kubelet;
 mod listing;
-mod logging;
 mod memory;
 mod process;
 mod run;
 mod virtual_node;
 
 use std::process::ExitCode;
+
+use ferrolet_node::logging;
 
 fn main() -> ExitCode {
     if let Some(code) =
@@ -33,12 +34,5 @@ fn main() -> ExitCode {
         Some("doctor") => doctor::main(arguments[1..].to_vec()),
         _ => kubelet::main(arguments).map(|()| ExitCode::SUCCESS),
     };
-    let log_is_read = logging::flush();
-    outcome.unwrap_or_else(|error| {
-        // A service manager can only start the agent again once this one has gone.
-        if log_is_read {
-            eprintln!("ferrolet: {}", ferrolet_backend::error_chain(&*error));
-        }
-        ExitCode::FAILURE
-    })
+    logging::conclude("ferrolet", outcome.map_err(|error| ferrolet_backend::error_chain(&*error)))
 }

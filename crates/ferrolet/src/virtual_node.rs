@@ -8,7 +8,6 @@ use std::ffi::OsString;
 use anyhow::{Result, bail};
 use clap::{Parser, ValueEnum};
 use ferrolet_backend::ApiQuantity;
-use ferrolet_config::LogFormat;
 use ferrolet_formats::{Quantity, names};
 use ferrolet_node::{Backend, Node, VirtualNode};
 
@@ -46,7 +45,10 @@ enum Provider {
 
 pub fn main(arguments: &[OsString]) -> Result<()> {
     let arguments = Arguments::parse_from(arguments);
-    logging::start(if arguments.log_json { LogFormat::Json } else { LogFormat::Text }, arguments.verbosity)?;
+    logging::start(
+        if arguments.log_json { logging::Format::Json } else { logging::Format::Text },
+        arguments.verbosity,
+    )?;
     process::block_on(run(arguments))
 }
 

@@ -78,6 +78,7 @@ mod containers;
 pub mod contract;
 mod control;
 mod exit;
+pub mod logging;
 mod metrics;
 mod node;
 mod pod;

@@ -19,8 +19,13 @@ use ferrolet_backend::{api::Taint, error_chain};
 use ferrolet_certificates::{Renewal, renew_serving};
 use ferrolet_formats::GoDuration;
 use ferrolet_server::ServerError;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
 
-use crate::{Backend, Client, ClientOptions, Node, Server};
+use crate::{
+    Backend, Client, ClientOptions, Node, Server,
+    logging::{self, LogError},
+};
 
 /// The settings of a virtual node, from the command line or from code.
 ///
@@ -153,15 +158,12 @@ impl VirtualNode {
     /// [runs](Self::run) the node.
     pub async fn main(provider: &str, backend: Backend) -> ExitCode {
         let settings = Self::parse();
-        // This only fails if the program has chosen where to log.
-        let _ = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).try_init();
-        match settings.run(provider, backend).await {
-            Ok(()) => ExitCode::SUCCESS,
-            Err(error) => {
-                eprintln!("{provider}: {}", error_chain(&error));
-                ExitCode::FAILURE
-            }
-        }
+        let outcome = match logging::start_for(logging::Format::Text, Targets::new().with_default(Level::INFO)) {
+            // The program may have chosen where to log.
+            Ok(()) | Err(LogError::Taken) => settings.run(provider, backend).await.map_err(|error| error_chain(&error)),
+            Err(error) => Err(error_chain(&error)),
+        };
+        logging::conclude(provider, outcome.map(|()| ExitCode::SUCCESS))
     }
 
     /// Runs the node until `SIGTERM` or `SIGINT`. The Node and its pods stay, for the next run to adopt.

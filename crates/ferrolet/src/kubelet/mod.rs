@@ -28,7 +28,11 @@ pub fn main(arguments: Vec<OsString>) -> Result<()> {
     match ferrolet_config::load(arguments)? {
         Invocation::Print(text) => Ok(writeln!(std::io::stdout(), "{}", text.trim_end())?),
         Invocation::Run { settings, warnings } => {
-            logging::start(settings.process.log_format, settings.process.verbosity)?;
+            let format = match settings.process.log_format {
+                ferrolet_config::LogFormat::Text => logging::Format::Text,
+                ferrolet_config::LogFormat::Json => logging::Format::Json,
+            };
+            logging::start(format, settings.process.verbosity)?;
             warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
             process::block_on(run(settings))
         }

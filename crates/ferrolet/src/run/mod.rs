@@ -17,7 +17,6 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
 use ferrolet_backend::{PodExt, api::Pod};
-use ferrolet_config::LogFormat;
 use ferrolet_formats::document::Document;
 use ferrolet_manifests::LocalObjects;
 use ferrolet_node::{Failure, NodeControl};
@@ -65,7 +64,7 @@ pub fn main(arguments: &[OsString]) -> Result<ExitCode> {
     let LocalObjects { pods, config_maps, secrets, .. } = read(&files, &console)?;
     let (pods, given) = (Vec::from_iter(pods.into_iter().map(bind)), GivenObjects::new(config_maps, secrets));
     ensure!(rustix::process::geteuid().is_root(), "running pods needs root, for their mounts and cgroups; use sudo");
-    logging::start_at(LogFormat::Text, Level::WARN)?;
+    logging::start_at(logging::Format::Text, Level::WARN)?;
     process::allow_most_open_files()?;
     // sudo keeps a stricter mask, which would shut a user namespace's root out of its own bundle.
     rustix::process::umask(0o022.into());

@@ -6,11 +6,10 @@ use std::{
     backtrace::{Backtrace, BacktraceStatus},
     io::{self, Write},
     panic::PanicHookInfo,
+    process::ExitCode,
     time::Duration,
 };
 
-use anyhow::{Context, Result};
-use ferrolet_config::LogFormat;
 use tracing::{Level, Metadata};
 use tracing_subscriber::{Layer, filter::Targets, fmt::MakeWriter, layer::SubscriberExt, util::SubscriberInitExt};
 
@@ -21,8 +20,28 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 static QUEUE: Queue = Queue::new();
 
+/// How entries are written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// For people.
+    Text,
+    /// One object a line.
+    Json,
+}
+
+/// Why the log could not be started.
+#[derive(Debug, thiserror::Error)]
+pub enum LogError {
+    /// The program has a `tracing` subscriber already.
+    #[error("the log has been started already")]
+    Taken,
+    /// The system gave no thread.
+    #[error("cannot start the log's thread")]
+    Thread(#[source] io::Error),
+}
+
 /// Starts logging. `verbosity` is the kubelet's `-v`, where 4 means debugging.
-pub fn start(format: LogFormat, verbosity: u32) -> Result<()> {
+pub fn start(format: Format, verbosity: u32) -> Result<(), LogError> {
     let own = match verbosity {
         0..4 => Level::INFO,
         4..6 => Level::DEBUG,
@@ -32,40 +51,50 @@ pub fn start(format: LogFormat, verbosity: u32) -> Result<()> {
 }
 
 /// Starts logging what ferrolet says at this level or above.
-pub fn start_at(format: LogFormat, own: Level) -> Result<()> {
+pub fn start_at(format: Format, own: Level) -> Result<(), LogError> {
+    // Libraries print headers and bodies at their finer levels, and those hold tokens.
+    start_for(format, Targets::new().with_default(Level::WARN).with_target("ferrolet", own))
+}
+
+pub(crate) fn start_for(format: Format, targets: Targets) -> Result<(), LogError> {
+    let journal = goes_to_journal();
+    let layer = tracing_subscriber::fmt::layer().with_writer(Lines { journal }).with_target(false);
+    let layer = match format {
+        // The journal keeps the time and the priority itself.
+        Format::Text if journal => layer.without_time().with_level(false).boxed(),
+        Format::Text => layer.boxed(),
+        Format::Json if journal => layer.json().flatten_event(true).without_time().boxed(),
+        Format::Json => layer.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry().with(layer).with(targets).try_init().map_err(|_| LogError::Taken)?;
     let write = || {
         let report = |dropped| tracing::warn!(dropped, "lines of this log were lost, as it was not read fast enough");
         loop {
             QUEUE.write_next(&mut io::stderr(), &report);
         }
     };
-    std::thread::Builder::new().name("log".into()).spawn(write).context("cannot start the log's thread")?;
-    let journal = goes_to_journal();
-    let layer = tracing_subscriber::fmt::layer().with_writer(Lines { journal }).with_target(false);
-    let layer = match format {
-        // The journal keeps the time and the priority itself.
-        LogFormat::Text if journal => layer.without_time().with_level(false).boxed(),
-        LogFormat::Text => layer.boxed(),
-        LogFormat::Json if journal => layer.json().flatten_event(true).without_time().boxed(),
-        LogFormat::Json => layer.json().flatten_event(true).boxed(),
-    };
-    // Libraries print headers and bodies at their finer levels, and those hold tokens.
-    let targets = Targets::new().with_default(Level::WARN).with_target("ferrolet", own);
-    tracing_subscriber::registry().with(layer).with(targets).init();
+    std::thread::Builder::new().name("log".into()).spawn(write).map_err(LogError::Thread)?;
     std::panic::set_hook(Box::new(log_panic));
     Ok(())
 }
 
-/// Waits until all that was logged is written. False if standard error has stalled.
-pub fn flush() -> bool {
-    QUEUE.flush(PATIENCE)
+/// The end of a `main`: waits until all that was logged is written, and then prints the failure, if there is one.
+pub fn conclude(program: &str, outcome: Result<ExitCode, String>) -> ExitCode {
+    let is_read = QUEUE.flush(PATIENCE);
+    outcome.unwrap_or_else(|failure| {
+        // A write to a stalled log would keep the process from ending.
+        if is_read {
+            eprintln!("{program}: {failure}");
+        }
+        ExitCode::FAILURE
+    })
 }
 
 /// The node outlives most panics, so their messages must not wait for standard error either.
 fn log_panic(panic: &PanicHookInfo) {
     let backtrace = Some(Backtrace::capture()).filter(|it| it.status() == BacktraceStatus::Captured);
     tracing::error!(backtrace = backtrace.map(tracing::field::display), "{panic}");
-    flush();
+    QUEUE.flush(PATIENCE);
 }
 
 /// systemd names the stream by device and inode, since the variable is also inherited by programs that write elsewhere.
