@@ -9,7 +9,10 @@ use rustls::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_name,
     },
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    pki_types::{
+        CertificateDer, PrivateKeyDer, ServerName, UnixTime,
+        pem::{self, PemObject},
+    },
     server::ParsedCertificate,
 };
 use tower::BoxError;
@@ -23,7 +26,7 @@ pub(super) fn config(system: &Certificates, host: Option<&Host>) -> Result<Clien
     roots.add_parsable_certificates(system.iter().cloned());
     if let Some(path) = host.and_then(|host| host.ca.as_ref()) {
         for certificate in certificates(path)? {
-            roots.add(certificate.clone()).map_err(|error| in_file(path, &error))?;
+            roots.add(certificate.clone()).map_err(|error| format!("{}: {error}", path.display()))?;
             trusted.push(certificate);
         }
     }
@@ -42,21 +45,24 @@ pub(super) fn config(system: &Certificates, host: Option<&Host>) -> Result<Clien
         (None, Some(key)) => Err(format!("the key {} is given without a cert", key.display()).into()),
         (Some(cert), key) => {
             let path = key.unwrap_or(cert);
-            let key = PrivateKeyDer::from_pem_file(path).map_err(|error| in_file(path, &error))?;
+            let key = PrivateKeyDer::from_pem_file(path).map_err(|error| unreadable(path, &error, "private key"))?;
             Ok(builder.with_client_auth_cert(certificates(cert)?, key)?)
         }
     }
 }
 
 fn certificates(path: &Path) -> Result<Certificates, String> {
-    match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
-        Ok(found) if found.is_empty() => Err(format!("{} holds no PEM certificate", path.display())),
-        outcome => outcome.map_err(|error| in_file(path, &error)),
-    }
+    let read = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    read.and_then(|found| if found.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(found) })
+        .map_err(|error| unreadable(path, &error, "certificate"))
 }
 
-fn in_file(path: &Path, error: &dyn std::error::Error) -> String {
-    format!("{}: {error}", path.display())
+/// The parser's own message can quote a key, and a pull's error goes into the pod's status and events.
+fn unreadable(path: &Path, error: &pem::Error, wanted: &str) -> String {
+    match error {
+        pem::Error::Io(error) => format!("{}: {error}", path.display()),
+        _ => format!("{} holds no PEM {wanted}", path.display()),
+    }
 }
 
 /// As in Go, a server may show a trusted certificate itself. `openssl req -x509` marks one as an authority's, and
@@ -105,5 +111,24 @@ impl ServerCertVerifier for Verifier {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.chains.supported_verify_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_that_has_lost_its_line_breaks_is_not_quoted() {
+        let directory = tempfile::tempdir().unwrap();
+        let [ca, pair] = ["ca.pem", "pair.pem"].map(|name| directory.path().join(name));
+        let issued = rcgen::generate_simple_self_signed(["registry".to_owned()]).unwrap();
+        std::fs::write(&ca, issued.cert.pem()).unwrap();
+        std::fs::write(&pair, issued.signing_key.serialize_pem().replace('\n', " ")).unwrap();
+
+        let host = Host { ca: Some(ca), cert: Some(pair.clone()), ..Host::default() };
+        let error = config(&Vec::new(), Some(&host)).unwrap_err().to_string();
+        assert_eq!(error, format!("{} holds no PEM private key", pair.display()));
+        assert_eq!(certificates(&pair), Err(format!("{} holds no PEM certificate", pair.display())));
     }
 }
