@@ -69,7 +69,10 @@ impl Dns {
             dns.searches.extend_from_slice(config.searches.or_empty());
             for option in config.options.or_empty() {
                 let name = option.name.clone().unwrap_or_default();
-                dns.set_option(option.value.iter().fold(name, |name, value| format!("{name}:{value}")));
+                dns.set_option(match option.value.as_deref() {
+                    None | Some("") => name,
+                    Some(value) => format!("{name}:{value}"),
+                });
             }
         }
         dns.fit_limits();

@@ -212,7 +212,8 @@ fn resolvers_follow_the_policy() {
     );
     let (clustered, own) =
         ("10.96.0.10|ns.svc.local svc.local local corp|ndots:5|", "1.1.1.1|corp local|ndots:2 edns0|");
-    let config = json!({"nameservers": ["1.1.1.1", "2.2.2.2"], "searches": ["x"], "options": [{"name": "ndots", "value": "3"}, {"name": "y"}]});
+    let options = json!([{"name": "ndots", "value": "3"}, {"name": "y"}, {"name": "z", "value": ""}]);
+    let config = json!({"nameservers": ["1.1.1.1", "2.2.2.2"], "searches": ["x"], "options": options});
     let servers = json!({"nameservers": ["a", "b", "c", "d"]});
     for (spec, settings, file, expected) in [
         (json!({}), cluster(), file, clustered),
@@ -224,7 +225,7 @@ fn resolvers_follow_the_policy() {
             json!({"dnsPolicy": "Default", "dnsConfig": config}),
             cluster(),
             file,
-            "1.1.1.1 2.2.2.2|corp local x|ndots:3 edns0 y|",
+            "1.1.1.1 2.2.2.2|corp local x|ndots:3 edns0 y z|",
         ),
         (json!({"dnsPolicy": "None", "dnsConfig": servers}), cluster(), file, "a b c|||DNSConfigForming"),
     ] {
