@@ -10,9 +10,10 @@ pub(crate) fn text() -> String {
         "Runs this machine as a Kubernetes node, in place of the kubelet {KUBERNETES_VERSION}.
 
 Usage: ferrolet [--config=FILE] [--kubeconfig=FILE] [FLAG...]
+       ferrolet doctor [FLAG...]                                                  (see its --help)
        ferrolet run FILE...                                                       (see its --help)
        ferrolet explain [NAMESPACE/]POD [FLAG...]                                 (see its --help)
-       ferrolet virtual --provider=process|interlink --nodename=NAME [FLAG...]   (see its --help)
+       ferrolet virtual --provider=process|interlink --nodename=NAME [FLAG...]    (see its --help)
        ferrolet fleet --nodes=N --kubeconfig=FILE [FLAG...]                       (see its --help)
        ferrolet containers [list|inspect|logs|clear] [FLAG...]                    (see its --help)
        ferrolet images [list|inspect|pull|import|remove] [FLAG...]                (see its --help)

@@ -381,6 +381,7 @@ fn a_bad_flag_is_named() {
 fn version_and_help_need_no_valid_configuration() {
     assert_eq!(run(&[], "--config=/no/such/file --version").unwrap_err(), "Kubernetes v1.34.3\n");
     let help = run(&[], "-h").unwrap_err();
+    assert!(help.contains("ferrolet doctor"), "{help}");
     assert!(
         help.contains("  --max-pods=NUMBER  [maxPods]\n      The most pods that may run. Default: 110\n"),
         "{help}"
