@@ -11,18 +11,20 @@ use crate::cargo;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const MANUAL: &str = "usr/share/man/man8";
+const DOC_DIR: &str = "usr/share/doc/ferrolet";
 
 /// Each file's place in the workspace and in the package, and its mode.
-const FILES: [(&str, &str, u32); 8] = [
+const FILES: [(&str, &str, u32); 6] = [
     ("packaging/debian/postinst", "DEBIAN/postinst", 0o755),
     ("packaging/debian/prerm", "DEBIAN/prerm", 0o755),
     ("packaging/ferrolet-switch", "usr/sbin/ferrolet-switch", 0o755),
     ("packaging/kubelet-drop-in.conf", "usr/share/ferrolet/kubelet-drop-in.conf", 0o644),
     ("packaging/ferrolet.8", "usr/share/man/man8/ferrolet.8", 0o644),
-    ("docs/install.md", "usr/share/doc/ferrolet/install.md", 0o644),
-    ("docs/configuration.md", "usr/share/doc/ferrolet/configuration.md", 0o644),
     ("LICENSE", "usr/share/doc/ferrolet/copyright", 0o644),
 ];
+
+/// The manual and what it links to. They keep their places in the workspace, so that the links hold.
+const DOCUMENTS: [&str; 3] = ["docs", "CHANGELOG.md", "crates/node/examples"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -41,7 +43,6 @@ pub fn run(options: &Options, agent: Option<PathBuf>) -> Result<()> {
 /// Packs `agent`, for the machine and the libraries that it was built for, and gives the package's path.
 pub fn make(agent: &Path) -> Result<PathBuf> {
     let workspace = &cargo::workspace();
-    let read = |path: &Path| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
     let program = read(agent)?;
     let architecture = architecture(&program).with_context(|| agent.display().to_string())?;
 
@@ -51,6 +52,7 @@ pub fn make(agent: &Path) -> Result<PathBuf> {
     for (source, destination, mode) in FILES {
         put(root, destination, &read(&workspace.join(source))?, mode)?;
     }
+    put_documents(root, workspace)?;
     succeed(Command::new("gzip").args(["-9n", "ferrolet.8"]).current_dir(root.join(MANUAL)))?;
     symlink("ferrolet.8.gz", root.join(MANUAL).join("ferrolet-switch.8.gz"))?;
     let control = include_str!("../../packaging/debian/control")
@@ -69,8 +71,27 @@ pub fn make(agent: &Path) -> Result<PathBuf> {
     Ok(package)
 }
 
+fn put_documents(root: &Path, workspace: &Path) -> Result<()> {
+    let mut ahead = Vec::from(DOCUMENTS.map(PathBuf::from));
+    while let Some(name) = ahead.pop() {
+        let source = workspace.join(&name);
+        if source.is_dir() {
+            for entry in fs::read_dir(source)? {
+                ahead.push(name.join(entry?.file_name()));
+            }
+        } else {
+            put(root, Path::new(DOC_DIR).join(name), &read(&source)?, 0o644)?;
+        }
+    }
+    Ok(())
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
 /// Writes a file under `root`, with modes that do not depend on the caller's umask.
-fn put(root: &Path, name: &str, content: &[u8], mode: u32) -> Result<()> {
+fn put(root: &Path, name: impl AsRef<Path>, content: &[u8], mode: u32) -> Result<()> {
     let path = root.join(name);
     for directory in path.ancestors().skip(1).take_while(|directory| directory.starts_with(root)) {
         fs::create_dir_all(directory)?;
@@ -114,6 +135,22 @@ mod tests {
         let linked = b"\0GLIBC_2.2.5\0GLIBC_2.34\0GLIBC_2.9\0GLIBC_PRIVATE\0libgcc_s.so.1\0";
         assert_eq!(depends(linked), ["libc6 (>= 2.34)", "libgcc-s1 | libgcc1"]);
         assert!(depends(b"\0a static program\0").is_empty());
+    }
+
+    #[test]
+    fn the_links_of_the_packed_manual_lead_somewhere() {
+        let root = tempfile::tempdir().unwrap();
+        put_documents(root.path(), &cargo::workspace()).unwrap();
+        let top = root.path().join(DOC_DIR);
+        assert!(top.join("docs/install.md").exists());
+        let files = fs::read_dir(top.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+        for page in files.chain([top.join("CHANGELOG.md")]).filter(|file| file.extension() == Some("md".as_ref())) {
+            for link in fs::read_to_string(&page).unwrap().split("](").skip(1) {
+                let target = link.split([')', '#']).next().unwrap();
+                let is_packed = page.parent().unwrap().join(target).exists();
+                assert!(is_packed || target.contains("://"), "{} links to {target}", page.display());
+            }
+        }
     }
 
     #[test]
