@@ -89,16 +89,6 @@ impl Server {
         self.secure.port()
     }
 
-    /// The health port, if there is one.
-    pub fn healthz_port(&self) -> Option<u16> {
-        self.healthz.as_ref().map(Listener::port)
-    }
-
-    /// The read-only port, if there is one.
-    pub fn read_only_port(&self) -> Option<u16> {
-        self.read_only.as_ref().map(Listener::port)
-    }
-
     /// Answers until it is dropped, which closes every connection. Tokens and permissions are reviewed through
     /// `client`; without one, only [`ServerSettings::always_allow`] lets anyone in.
     pub fn serve(

@@ -13,7 +13,7 @@ use hyper_util::rt::TokioIo;
 use rcgen::{BasicConstraints, Certificate, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::{ClientConfig, RootCertStore, SupportedProtocolVersion};
 use tempfile::TempDir;
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -43,6 +43,14 @@ impl Authority {
     }
 }
 
+/// Keeps a free port from others. The server can take it, because this socket does not listen.
+fn reserve_port() -> TcpSocket {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket
+}
+
 pub struct Node {
     pub port: u16,
     pub healthz_port: u16,
@@ -63,11 +71,12 @@ impl Node {
         fs::write(&ca, authority.pem()).unwrap();
         fs::write(&identity, certificate.pem() + &key.serialize_pem()).unwrap();
         fs::create_dir(&logs).unwrap();
-        let address = ([127, 0, 0, 1], 0).into();
+        let reserved = [reserve_port(), reserve_port()];
+        let [healthz, read_only] = reserved.each_ref().map(|socket| socket.local_addr().unwrap());
         let mut settings = ServerSettings {
-            address,
-            healthz_address: Some(address),
-            read_only_address: Some(address),
+            address: ([127, 0, 0, 1], 0).into(),
+            healthz_address: Some(healthz),
+            read_only_address: Some(read_only),
             certificate: ServingCertificate::Files { certificate: identity.clone(), key: identity },
             client_ca_file: Some(ca),
             system_logs: Some(logs),
@@ -75,8 +84,7 @@ impl Node {
         };
         adjust(&mut settings);
         let server = Server::bind(settings).await.unwrap();
-        let (port, healthz_port, read_only_port) =
-            (server.port(), server.healthz_port().unwrap(), server.read_only_port().unwrap());
+        let (port, healthz_port, read_only_port) = (server.port(), healthz.port(), read_only.port());
         let (api, directory) = (Arc::<ApiServer>::default(), Arc::<Directory>::default());
         let client = Client::new(api.clone(), ClientOptions::default());
         let server = tokio::spawn(server.serve("n1".into(), Some(client), Arc::new(backend), directory.clone()));
