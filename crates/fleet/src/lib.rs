@@ -6,15 +6,18 @@
 //! decides from the Nodes which are the fleet's to run, and gives each a task. A node listens to its own line of each
 //! board, where a real one would open watches.
 
+mod blueprint;
 mod board;
 mod causes;
 mod census;
+mod commons;
 mod dice;
 mod eviction;
 mod member;
 mod outage;
 mod roster;
 mod scenario;
+mod script;
 mod selector;
 mod sighting;
 mod traffic;
@@ -30,7 +33,7 @@ use tokio::time::{MissedTickBehavior, interval};
 use self::{
     board::{Arrivals, News},
     census::Census,
-    member::Commons,
+    commons::Commons,
     roster::Roster,
     sighting::Sighting,
     traffic::Traffic,
@@ -151,7 +154,7 @@ fn hear_of_pods(
             News::Here(pod) => {
                 let Some(machine) = roster.machine(&pod.node) else { continue };
                 census.note_pod(earlier.as_ref().map(|earlier| earlier.stage), &pod);
-                let annotated = |json: &Json| str::from_utf8(json).is_ok_and(causes::may_be_annotated);
+                let annotated = |json: &Json| str::from_utf8(json).is_ok_and(script::may_be_annotated);
                 if earlier.is_some_and(|earlier| annotated(&earlier.json) || annotated(&pod.json))
                     && let Ok(decoded) = ferrolet_api::decode_pod(&pod.json)
                 {

@@ -14,9 +14,11 @@ use tracing::warn;
 
 use crate::{
     FleetError,
+    blueprint::{Blueprint, KWOK_KEY, KWOK_VALUE, OWNER_LABEL},
     board::News,
     census::Standing,
-    member::{Blueprint, Commons, KWOK_KEY, KWOK_VALUE, Member, OWNER_LABEL},
+    commons::Commons,
+    member::Member,
     sighting::{Sighting, Stage},
 };
 

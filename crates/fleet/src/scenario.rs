@@ -14,11 +14,7 @@ use ferrolet_formats::{
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{
-    PREFIX,
-    causes::{Cause, Rule},
-    outage::Outage,
-};
+use crate::{PREFIX, causes::Cause, outage::Outage, script::Rule};
 
 /// Each node takes one of the host's ephemeral ports.
 pub const MAX_NODES: u32 = 20_000;
