@@ -75,6 +75,30 @@ impl Machine {
         events: Recorder,
         console: &Arc<Console>,
     ) -> Result<Assembled> {
+        let runtime = self.runtime(pods, console)?;
+        let (source, has_pods) = source(pods);
+        let name = host_name();
+        let mut settings = NodeSettings {
+            local_recorder: events,
+            explains: true,
+            resolver: ResolverSettings {
+                given: Some(given),
+                docker_config_files: kubelet_docker_config_files(Path::new(HOME)),
+                ..ResolverSettings::default()
+            },
+            static_sources: vec![source],
+            ..NodeSettings::new(&name)
+        };
+        // With no name to look up, this is the default route's address. A machine that is offline has none.
+        settings.heartbeat.ips = ferrolet_linux::node_ips(&[], "").unwrap_or_else(|_| vec![Ipv4Addr::LOCALHOST.into()]);
+        let node = Node::new(Backend::Containers(runtime.clone()), None, None, settings);
+        crate::explain::serve(&self.settings.root_dir, node.control());
+        housekeeping::start(&self.settings, &name, None, node.control(), runtime.clone()).await;
+        Ok(Assembled { node, runtime, has_pods })
+    }
+
+    /// Sets up the network that the pods need, and the runtime on it.
+    fn runtime(&self, pods: &[Arc<Pod>], console: &Arc<Console>) -> Result<Arc<CriRuntime>> {
         let (directory, mut runtime) = (self.slot.directory(), translate::runtime(&self.settings));
         if network::is_needed(pods) {
             network::set_up(&self.slot, &directory.join("network"), pods)?;
@@ -91,40 +115,10 @@ impl Machine {
         runtime.host.dns.resolv_conf.take_if(|path| !path.exists());
         let runtime = CriSettings { container_logs_dir: directory.join("links"), ..runtime };
         let allocation = Allocation::plain(&self.settings.root_dir)?;
-        let runtime = Arc::new(CriRuntime::with_engine(
-            runtime,
-            self.volumes.clone(),
-            allocation,
-            Arc::new(self.engine.clone()),
-        )?);
         let console = console.clone();
         self.engine.observe_pulls(Box::new(move |image, progress| console.progress(image, progress)));
-
-        // The node asks a source for more only when it has taken in the last.
-        let (taken, has_pods) = watch::channel(false);
-        let afterwards = stream::once(async move {
-            taken.send_replace(true);
-            std::future::pending().await
-        });
-        let source = stream::iter([pods.to_vec()]).chain(afterwards).boxed();
-        let name = host_name();
-        let mut settings = NodeSettings {
-            local_recorder: events,
-            explains: true,
-            resolver: ResolverSettings {
-                given: Some(given),
-                docker_config_files: kubelet_docker_config_files(Path::new(HOME)),
-                ..ResolverSettings::default()
-            },
-            static_sources: vec![StaticSource { name: "run", open: Box::new(|_| source) }],
-            ..NodeSettings::new(&name)
-        };
-        // With no name to look up, this is the default route's address. A machine that is offline has none.
-        settings.heartbeat.ips = ferrolet_linux::node_ips(&[], "").unwrap_or_else(|_| vec![Ipv4Addr::LOCALHOST.into()]);
-        let node = Node::new(Backend::Containers(runtime.clone()), None, None, settings);
-        crate::explain::serve(&self.settings.root_dir, node.control());
-        housekeeping::start(&self.settings, &name, None, node.control(), runtime.clone()).await;
-        Ok(Assembled { node, runtime, has_pods })
+        let engine = Arc::new(self.engine.clone());
+        Ok(Arc::new(CriRuntime::with_engine(runtime, self.volumes.clone(), allocation, engine)?))
     }
 
     /// Kills and removes everything but images. After an error the slot stays, for a later run to clear.
@@ -148,6 +142,18 @@ impl Machine {
         })
         .await
     }
+}
+
+/// A source of just these pods, and whether the node has them.
+fn source(pods: &[Arc<Pod>]) -> (StaticSource, watch::Receiver<bool>) {
+    // The node asks a source for more only when it has taken in the last.
+    let (taken, has_pods) = watch::channel(false);
+    let afterwards = stream::once(async move {
+        taken.send_replace(true);
+        std::future::pending().await
+    });
+    let lists = stream::iter([pods.to_vec()]).chain(afterwards).boxed();
+    (StaticSource { name: "run", open: Box::new(|_| lists) }, has_pods)
 }
 
 /// A kubelet's defaults, in the slot's own places. The machine and the images are not this node's alone, so it evicts no

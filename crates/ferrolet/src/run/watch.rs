@@ -13,7 +13,7 @@ use ferrolet_backend::{
     is_sidecar,
 };
 use ferrolet_node::{NodeControl, Recorder, Subject};
-use ferrolet_rules::status::is_terminal;
+use ferrolet_rules::status::{container_statuses, is_terminal};
 use futures_util::{StreamExt, future::join_all};
 use parking_lot::Mutex;
 use tokio::{sync::watch, task::JoinSet};
@@ -90,7 +90,7 @@ impl Watcher {
         let mut was_ready = false;
         while let Some(pod) = versions.next().await {
             let Some(status) = &pod.status else { continue };
-            for (name, id, end) in statuses(&pod).flat_map(runs) {
+            for (name, id, end) in container_statuses(status).flat_map(runs) {
                 let printer = printers.entry(id.into()).or_insert_with(|| {
                     let id = id.rsplit('/').next().unwrap_or(id).into();
                     let target = ContainerTarget { pod: pod.clone(), name: name.into(), id };
@@ -159,12 +159,17 @@ impl Shared {
             return 0;
         }
         if status.reason.is_some() && !self.started.lock().contains(&(pod.uid().into(), None)) {
-            self.fail(format!("{} cannot start: {}", self.name(pod.uid(), None), status.message.unwrap_or_default()));
+            self.fail(format!(
+                "{} cannot start: {}",
+                self.name(pod.uid(), None),
+                status.message.as_deref().unwrap_or_default()
+            ));
         }
         // A sidecar is stopped at the pod's end, and its code says nothing about the pod.
         let is_aside = |name: &str| pod.declared_containers().any(|it| it.name == name && is_sidecar(it));
-        let ends =
-            statuses(pod).filter(|it| !is_aside(&it.name)).filter_map(|it| it.state.as_ref()?.terminated.as_ref());
+        let ends = container_statuses(&status)
+            .filter(|it| !is_aside(&it.name))
+            .filter_map(|it| it.state.as_ref()?.terminated.as_ref());
         ends.map(|end| end.exit_code).find(|code| *code != 0).and_then(|code| code.try_into().ok()).unwrap_or(1)
     }
 
@@ -191,12 +196,6 @@ impl Shared {
             Err(error) => self.fail(format!("cannot write to standard output: {error}")),
         }
     }
-}
-
-fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
-    pod.status
-        .iter()
-        .flat_map(|it| it.init_container_statuses.or_empty().iter().chain(it.container_statuses.or_empty()))
 }
 
 /// A container's last two runs, the earlier first: its name, the run's id, and how that ended if it has.

@@ -75,12 +75,34 @@ fn main() -> io::Result<()> {
     });
     runtime.shutdown_timeout(THREADS_GRACE);
 
+    let cleaned = conclude(&disk, &job, outcome, reporter);
+    drop(writer.join());
+    // Whoever has its answer is free to remove the store.
+    if_present(cleaned).map(drop)
+}
+
+async fn work(disk: &Disk, job: &Job, reporter: &Reporter) -> Result<Vec<Image>, Fault> {
+    // What a killed pull has left may be what fills the disk.
+    disk.sweep()?;
+    match job {
+        Job::Pull { name, login, settings } => Ok(vec![jobs::pull(disk, name, login, settings, reporter).await?]),
+        Job::Import { name } => jobs::import(disk, name.as_deref(), reporter).await,
+    }
+}
+
+/// Answers and cleans up, in the order that the job needs.
+fn conclude(
+    disk: &Disk,
+    job: &Job,
+    outcome: Result<Vec<Image>, Fault>,
+    reporter: Reporter,
+) -> ferrolet_storage::Result<()> {
     let clean_up = || disk.collect().and(disk.sync());
     let answer = move |outcome: Result<_, Fault>| {
         reporter.send(Report::Done(outcome.map_err(|fault| printable(&fault.to_string()))));
         drop(reporter);
     };
-    let cleaned = match (outcome, job) {
+    match (outcome, job) {
         // A pod need not wait for the disk, since its image can be pulled again. An archive may be gone by then.
         (Ok(images), Job::Pull { .. }) => {
             answer(Ok(images));
@@ -95,18 +117,6 @@ fn main() -> io::Result<()> {
             answer(Err(fault));
             cleaned
         }
-    };
-    drop(writer.join());
-    // Whoever has its answer is free to remove the store.
-    if_present(cleaned).map(drop)
-}
-
-async fn work(disk: &Disk, job: &Job, reporter: &Reporter) -> Result<Vec<Image>, Fault> {
-    // What a killed pull has left may be what fills the disk.
-    disk.sweep()?;
-    match job {
-        Job::Pull { name, login, settings } => Ok(vec![jobs::pull(disk, name, login, settings, reporter).await?]),
-        Job::Import { name } => jobs::import(disk, name.as_deref(), reporter).await,
     }
 }
 
