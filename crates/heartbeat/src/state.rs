@@ -69,17 +69,12 @@ impl State {
     }
 
     pub fn update_facts(&self, update: impl FnOnce(&mut Facts)) {
-        let changed = self.facts.send_if_modified(|facts| {
-            // An equal answer is dropped, since others share the one that is there.
-            let mut updated = facts.clone();
-            update(&mut updated);
-            let differs = *facts != updated;
-            if differs {
-                *facts = updated;
-            }
-            differs
-        });
-        if changed {
+        let updated = |facts: &Facts| {
+            let mut facts = facts.clone();
+            update(&mut facts);
+            facts
+        };
+        if replace(&self.facts, updated) {
             self.publish_view();
         }
     }
@@ -127,7 +122,7 @@ impl State {
         if next.node().is_some() && cordoned != self.on_server.borrow().is_cordoned() {
             self.announce(if cordoned { "NodeNotSchedulable" } else { "NodeSchedulable" });
         }
-        if replace(&self.on_server, || next) {
+        if replace(&self.on_server, |_| next) {
             self.publish_view();
         }
     }
@@ -139,15 +134,17 @@ impl State {
     }
 
     fn publish_view(&self) {
-        let view = || NodeView::of(&self.settings, &self.facts.borrow(), self.on_server.borrow().node()).map(Arc::new);
-        replace(&self.view, view);
+        replace(&self.view, |_| {
+            NodeView::of(&self.settings, &self.facts.borrow(), self.on_server.borrow().node()).map(Arc::new)
+        });
     }
 }
 
-/// Wakes the receivers only if the value differs. It is made under the channel's lock, so that no thread publishes a stale one.
-fn replace<T: PartialEq>(channel: &watch::Sender<T>, next: impl FnOnce() -> T) -> bool {
+/// Wakes the receivers only if the value differs; an equal one is dropped, since others share the one that is there. It
+/// is made under the channel's lock, so that no thread publishes a stale one.
+fn replace<T: PartialEq>(channel: &watch::Sender<T>, next: impl FnOnce(&T) -> T) -> bool {
     channel.send_if_modified(|value| {
-        let next = next();
+        let next = next(value);
         let differs = *value != next;
         if differs {
             *value = next;

@@ -62,14 +62,6 @@ pub async fn run(settings: &Settings, node: &dyn Tenants, runtime: &dyn Runtime,
 /// How soon a runtime that did not answer is asked again.
 const RETRY: Duration = Duration::from_secs(1);
 
-/// Resolves with `future`, or never without one.
-async fn or_never<F: Future>(future: Option<F>) -> F::Output {
-    match future {
-        Some(future) => future.await,
-        None => std::future::pending().await,
-    }
-}
-
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};

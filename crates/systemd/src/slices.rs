@@ -22,14 +22,10 @@ impl Slices {
     pub async fn start(&self, name: &str, properties: &[Property]) -> Result<(), Error> {
         let start = async {
             let mut initial = encode(properties);
-            // The default dependencies would stop the slice, and so its pods, first thing in a shutdown.
-            initial.push(("DefaultDependencies", false.into()));
             initial.push(("Description", "Kubernetes pods".into()));
-            let auxiliary: Vec<(&str, Vec<(&str, Variant)>)> = Vec::new();
-            let ends = self.job_ends(name).await?;
-            match self.0.call(MANAGER, "StartTransientUnit", &(name, "replace", initial, auxiliary)).await {
+            match self.start_unit(name, initial).await {
                 Err(error) if is(&error, "UnitExists") => self.set_properties(name, properties).await,
-                reply => finish(&reply?, ends).await,
+                outcome => outcome,
             }
         };
         attempt(format!("start {name}"), start).await
@@ -37,18 +33,8 @@ impl Slices {
 
     /// Moves a process to a new scope in `slice`. The scope lasts while it has any process.
     pub async fn start_scope(&self, name: &str, slice: &str, pid: u32) -> Result<(), Error> {
-        let start = async {
-            let mut initial = encode(&[]);
-            initial.push(("Slice", slice.into()));
-            initial.push(("PIDs", vec![pid].into()));
-            // It must be there while pods stop in a shutdown.
-            initial.push(("DefaultDependencies", false.into()));
-            let auxiliary: Vec<(&str, Vec<(&str, Variant)>)> = Vec::new();
-            let ends = self.job_ends(name).await?;
-            finish(&self.0.call(MANAGER, "StartTransientUnit", &(name, "replace", initial, auxiliary)).await?, ends)
-                .await
-        };
-        attempt(format!("start {name}"), start).await
+        let initial = vec![("Slice", slice.into()), ("PIDs", vec![pid].into())];
+        attempt(format!("start {name}"), self.start_unit(name, initial)).await
     }
 
     /// Changes a slice's properties until the next boot.
@@ -66,6 +52,14 @@ impl Slices {
             }
         };
         attempt(format!("stop {name}"), stop).await
+    }
+
+    async fn start_unit(&self, name: &str, mut initial: Vec<(&str, Variant<'_>)>) -> zbus::Result<()> {
+        // The default dependencies would stop the unit first thing in a shutdown, before pods have had their time.
+        initial.push(("DefaultDependencies", false.into()));
+        let auxiliary: Vec<(&str, Vec<(&str, Variant)>)> = Vec::new();
+        let ends = self.job_ends(name).await?;
+        finish(&self.0.call(MANAGER, "StartTransientUnit", &(name, "replace", initial, auxiliary)).await?, ends).await
     }
 
     async fn set_properties(&self, name: &str, properties: &[Property]) -> zbus::Result<()> {

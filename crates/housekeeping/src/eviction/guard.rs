@@ -12,7 +12,7 @@ use ferrolet_linux::pressure::{Readings, Resource, Signal};
 use ferrolet_rules::stop::{Failure, Stop};
 use futures_util::{
     FutureExt,
-    future::{BoxFuture, join_all, select_all},
+    future::{BoxFuture, OptionFuture, join_all, select_all},
 };
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -23,7 +23,7 @@ use super::{
     gauge::{Breach, Gauge, Step},
     victim,
 };
-use crate::{RETRY, Runtime, Tenants, garbage::Collector, or_never};
+use crate::{RETRY, Runtime, Tenants, garbage::Collector};
 
 /// How long past its grace period a victim may take to go before the next is chosen.
 const LEAVING_LIMIT: Duration = Duration::from_secs(30);
@@ -80,11 +80,11 @@ impl<'a> Guard<'a> {
             }
             tokio::select! {
                 biased;
-                () = or_never(victim.as_mut().map(|victim| &mut victim.gone)) => {
+                Some(()) = OptionFuture::from(victim.as_mut().map(|victim| &mut victim.gone)) => {
                     victim = None;
                     self.gauge.remedied(Instant::now());
                 }
-                () = or_never(alarm.as_mut().map(|alarm| &mut alarm.rung)) => alarm = None,
+                Some(()) = OptionFuture::from(alarm.as_mut().map(|alarm| &mut alarm.rung)) => alarm = None,
                 () = sleep_until(next) => {}
             }
         }

@@ -16,7 +16,7 @@ use ferrolet_backend::{ContainerId, PodUid, Result, Timestamp};
 use ferrolet_storage::{During, blocking};
 use futures_util::{
     FutureExt, StreamExt,
-    future::BoxFuture,
+    future::{BoxFuture, OptionFuture},
     stream::{self, FuturesUnordered},
 };
 use inotify::{EventMask, EventOwned, Inotify, WatchDescriptor, WatchMask, Watches};
@@ -26,7 +26,7 @@ use tokio::{
 };
 use tracing::warn;
 
-use crate::{Logs, or_never};
+use crate::Logs;
 
 /// Files are compressed once their log has gone this long without a rotation. Followers cannot read a compressed file,
 /// and the files of a flood are soon removed anyway.
@@ -111,7 +111,7 @@ pub(crate) async fn rotate(policy: LogPolicy, runtime: &dyn Logs) {
             Some(event) = events.next() => rotator.hear(event.ok()),
             Some((id, well)) = rotator.rotations.next() => rotator.rotated(&id, well),
             Some(()) = rotator.compressions.next() => {}
-            () = or_never(next.map(sleep_until)) => {
+            Some(()) = OptionFuture::from(next.map(sleep_until)) => {
                 rotator.look().await;
                 rotator.compress();
             }
