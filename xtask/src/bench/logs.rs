@@ -84,9 +84,11 @@ fn large(run: &mut Run, transfer: &Transfer, size: usize) -> Result<()> {
     let logs = |run: &Run, flags: &[&str]| kubectl(run, &[&["logs", "large"], flags].concat());
 
     let read = transfer.mebibytes;
-    let (name, limit) = (format!("Read {read} MiB of logs"), format!("--limit-bytes={}", read * MIB));
+    // `kubectl logs` makes a system call for each line, which takes longer than all else.
+    let raw = kubectl(run, &["get", "--raw", &format!("{NAMESPACE}/pods/large/log?limitBytes={}", read * MIB)]);
+    let name = format!("Read {read} MiB of logs");
     let (relay, before) = (plain_relay_cpu()?, run.agent_cpu()?);
-    run.record(&name, "ms", time_output(run, logs(run, &[&limit]), |output| transfer.check(output, read))?);
+    run.record(&name, "ms", time_output(run, raw, |output| transfer.check(output, read))?);
     record_cpu(run, "Read logs", before, read, relay)?;
     run.record_floor(&name, vec![transfer.without_agent(run)?]);
 
