@@ -1,12 +1,6 @@
 //! `ferrolet containers`: the built-in runtime's containers. It reads the runtime's files, with or without a running agent.
 
-use std::{
-    collections::BTreeMap,
-    ffi::OsString,
-    io::{self, Write},
-    path::PathBuf,
-    time::Duration,
-};
+use std::{collections::BTreeMap, ffi::OsString, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use clap::{Parser, Subcommand};
@@ -18,7 +12,7 @@ use serde::Serialize;
 
 use crate::{
     listing::{self, Flags},
-    logging, process,
+    logging, output, process,
 };
 
 /// How often a followed log's container is checked for its end.
@@ -93,12 +87,7 @@ pub fn main(arguments: &[OsString]) -> Result<()> {
     ensure!(settings.state_dir.exists(), "the built-in runtime has no state at {state}: is --root-dir the node's?");
     logging::start(logging::Format::Text, 0)?;
     process::allow_most_open_files()?;
-    match process::block_on(run(command.unwrap_or(Command::List), settings, json)) {
-        Err(error) if error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe) => {
-            Ok(())
-        }
-        outcome => outcome,
-    }
+    process::block_on(run(command.unwrap_or(Command::List), settings, json))
 }
 
 async fn run(command: Command, settings: BuiltinSettings, json: bool) -> Result<()> {
@@ -117,7 +106,9 @@ async fn run(command: Command, settings: BuiltinSettings, json: bool) -> Result<
             let options = LogOptions { follow, tail_lines: tail, ..LogOptions::default() };
             let mut chunks = ferrolet_storage::logs::read(log, &options, exited);
             while let Some(chunk) = chunks.next().await {
-                io::stdout().write_all(&chunk?).and_then(|()| io::stdout().flush())?;
+                if !output::print_part(&chunk?)? {
+                    break;
+                }
             }
             return Ok(());
         }
@@ -127,7 +118,7 @@ async fn run(command: Command, settings: BuiltinSettings, json: bool) -> Result<
             format!("Pods removed: {pods}")
         }
     };
-    Ok(writeln!(io::stdout(), "{text}")?)
+    output::print(&text)
 }
 
 fn list(settings: &BuiltinSettings) -> Result<Vec<View>> {

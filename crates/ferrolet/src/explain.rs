@@ -2,7 +2,6 @@
 
 use std::{
     ffi::OsString,
-    io::{self, Write},
     path::{Path, PathBuf},
 };
 
@@ -12,7 +11,7 @@ use ferrolet_backend::{Timestamp, error_chain};
 use ferrolet_explain::{Cluster, Error, Evidence, Explanation, agent, printable};
 use ferrolet_node::NodeControl;
 
-use crate::{process, run};
+use crate::{output, process, run};
 
 #[derive(Parser)]
 #[command(name = "ferrolet explain", no_binary_name = true, long_about = None)]
@@ -52,7 +51,7 @@ pub fn main(arguments: &[OsString]) -> Result<()> {
         // An error may quote whatever the server has said.
         let evidence = gather(&arguments).await.map_err(|error| anyhow!(printable(&error_chain(&*error))))?;
         let explanation = Explanation::new(evidence, Timestamp::now());
-        Ok(writeln!(io::stdout(), "{}", if arguments.json { explanation.json() } else { explanation.text() })?)
+        output::print(&if arguments.json { explanation.json() } else { explanation.text() })
     })
 }
 

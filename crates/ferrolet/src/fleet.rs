@@ -15,7 +15,7 @@ use ferrolet_fleet::{Fleet, MAX_NODES, Scenario, Selector};
 use ferrolet_node::{Server, ServerSettings, ServingCertificate, exit_signal};
 use tracing::{Level, warn};
 
-use crate::{logging, process};
+use crate::{logging, output, process};
 
 /// Where the API server publishes the authorities of its own clients.
 const AUTHORITIES: &str = "extension-apiserver-authentication";
@@ -99,7 +99,7 @@ async fn run(arguments: Arguments, scenario: Scenario) -> Result<()> {
         bail!("interrupted again, so some nodes may be left")
     });
     tokio::select! {
-        summary = fleet.run(&client, &progress, first) => Ok(write!(io::stdout(), "{}", summary?)?),
+        summary = fleet.run(&client, &progress, first) => output::print(&summary?.to_string()),
         outcome = twice => outcome,
     }
 }

@@ -3,7 +3,7 @@
 use std::{
     ffi::OsString,
     fs::File,
-    io::{self, IsTerminal, Write},
+    io::{self, IsTerminal},
     os::fd::AsFd,
     path::{Path, PathBuf},
 };
@@ -16,7 +16,7 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
 use crate::{
     listing::{self, Flags},
-    logging, process,
+    logging, output, process,
 };
 
 #[derive(Parser)]
@@ -70,10 +70,7 @@ pub fn main(arguments: &[OsString]) -> Result<()> {
     logging::start(logging::Format::Text, 0)?;
     process::block_on(async {
         let text = run(command.unwrap_or(Command::List), &Store::dir_under(&root_dir), json).await?;
-        match writeln!(io::stdout(), "{text}") {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            outcome => outcome.context("cannot write to standard output"),
-        }
+        output::print(&text)
     })
 }
 

@@ -8,6 +8,7 @@ mod images;
 mod kubelet;
 mod listing;
 mod memory;
+mod output;
 mod process;
 mod run;
 mod virtual_node;

@@ -5,7 +5,7 @@ mod host;
 mod pods;
 mod report;
 
-use std::{ffi::OsString, fs, io::Write, os::unix::ffi::OsStringExt, path::Path, process::ExitCode, time::Duration};
+use std::{ffi::OsString, fs, os::unix::ffi::OsStringExt, path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use ferrolet_backend::Timestamp;
@@ -15,7 +15,7 @@ use ferrolet_linux::machine;
 use ferrolet_node::{Client, Server};
 
 use self::report::Report;
-use crate::{kubelet::translate, process};
+use crate::{kubelet::translate, output, process};
 
 const HELP: &str = "Usage: ferrolet doctor [KUBELET FLAGS]
 
@@ -29,7 +29,7 @@ const EXPIRY_NOTICE: Duration = Duration::from_hours(30 * 24);
 
 pub fn main(mut flags: Vec<OsString>) -> Result<ExitCode> {
     if flags.iter().any(|flag| flag == "--help" || flag == "-h") {
-        writeln!(std::io::stdout(), "{HELP}")?;
+        output::print(HELP)?;
         return Ok(ExitCode::SUCCESS);
     }
     ensure!(rustix::process::geteuid().is_root(), "the doctor needs root, to read the node's credentials and runtime");
@@ -51,7 +51,7 @@ pub fn main(mut flags: Vec<OsString>) -> Result<ExitCode> {
         }
         Err(error) => report.danger(error, "Correct it, and run this again."),
     }
-    write!(std::io::stdout(), "{report}")?;
+    output::print(&report.to_string())?;
     Ok((report.verdict() as u8).into())
 }
 

@@ -8,7 +8,7 @@ mod shutdown;
 pub mod static_pods;
 pub mod translate;
 
-use std::{ffi::OsString, io::Write, sync::Arc};
+use std::{ffi::OsString, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use ferrolet_certificates::{Renewal, RenewalMetrics};
@@ -22,11 +22,11 @@ use ferrolet_node::{Backend, Client, ClientOptions, Node, Server};
 use ferrolet_plugins::Registry;
 use ferrolet_volumes::HostVolumes;
 
-use crate::{logging, process};
+use crate::{logging, output, process};
 
 pub fn main(arguments: Vec<OsString>) -> Result<()> {
     match ferrolet_config::load(arguments)? {
-        Invocation::Print(text) => Ok(writeln!(std::io::stdout(), "{}", text.trim_end())?),
+        Invocation::Print(text) => output::print(&text),
         Invocation::Run { settings, warnings } => {
             let format = match settings.process.log_format {
                 ferrolet_config::LogFormat::Text => logging::Format::Text,

@@ -110,6 +110,11 @@ fn pod_that_no_agent_has_is_explained_from_its_status(t: &Test) -> Result<()> {
     t.create("pod", json!({"nodeName": null, "schedulingGates": [{"name": "example.com/quota"}]}))?;
     let (name, several) = (format!("{}/pod", t.namespace), format!("{NO_KUBECONFIG}:{ADMIN_KUBECONFIG}"));
     assert_contains(&explain(t, &several, &[&name])?, "until these gates are removed: example.com/quota");
+    let (reader, unread) = std::io::pipe()?;
+    drop(reader);
+    let mut command = t.cluster.command(t.agent.program());
+    command.args(["explain", &name, "--kubeconfig", ADMIN_KUBECONFIG]).stdout(unread);
+    ensure!(t.cluster.spawn(&mut command)?.wait()?.success(), "it failed because nobody read it");
     for (kubeconfig, name, error) in [
         (ADMIN_KUBECONFIG, "absent", r#"pods "absent" not found"#),
         (NO_KUBECONFIG, &name, "no agent on this machine has"),
