@@ -24,17 +24,19 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{pods::PodCell, shared::Shared};
+use crate::{clock::sleep_until, pods::PodCell, shared::Shared};
 
 /// Only this many of a pod's volumes and containers are timed, which keeps its event under 64 KiB.
 const MOST_VOLUMES: usize = 128;
 const MOST_CONTAINERS: usize = 64;
-const MOST_REMARKS: usize = 8;
+const MOST_REMARKS: usize = 64;
 const LONGEST_REMARK: usize = 1024;
 /// A start that is still under way is told this long after it began, and then at most this often.
 const TELLING_PAUSE: Duration = Duration::from_secs(5);
 /// A pod that stays stuck is told of again before its event expires, which is usually after an hour.
 const RETELLING_PAUSE: Duration = Duration::from_mins(30);
+/// A pod that has been stuck for this long is told of only if it moves.
+const RETELLING_TIME: Duration = Duration::from_hours(24);
 /// The status that ends a start gets to the API server first.
 const STATUS_LEAD: Duration = Duration::from_millis(250);
 /// The end of a stage that has none yet.
@@ -298,14 +300,17 @@ pub(crate) async fn tell(shared: &Shared, cell: &PodCell) {
 
 impl Kept {
     async fn tell(&self, shared: &Shared, cell: &PodCell) {
-        let (mut revisions, mut told) = (Revisions::default(), None);
+        let (mut revisions, mut told, began) = (Revisions::default(), None, Instant::now());
         loop {
             if timeout(TELLING_PAUSE, self.until(&|start| start.end.is_some())).await.is_ok() {
                 sleep(STATUS_LEAD).await;
             } else {
                 let has_news = |start: &Start| start.origin != Origin::Adopted && Some(start.progress()) != told;
-                // Either way it is time.
-                let _ = timeout(RETELLING_PAUSE, self.until(&has_news)).await;
+                let retell_at = (began.elapsed() < RETELLING_TIME).then(|| Instant::now() + RETELLING_PAUSE);
+                tokio::select! {
+                    () = self.until(&has_news) => {}
+                    () = sleep_until(retell_at) => {}
+                }
                 if self.state.lock().start.as_ref().is_some_and(|start| start.end.is_some()) {
                     continue;
                 }

@@ -93,3 +93,40 @@ async fn a_huge_pod_has_a_bounded_event_though_its_other_events_are_over_their_l
     let [(1, timeline)] = &told(&rig)[..] else { panic!("{:?}", told(&rig)) };
     assert_eq!((timeline.truncated, timeline.stages.len(), timeline.outcome), (true, 3 + 3 * 64, Some(Outcome::Ready)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_that_stays_stuck_is_told_of_for_a_day_and_then_when_it_moves() {
+    let rig = explaining(steady);
+    rig.create("web", app(json!({}), json!({"readinessGates": [{"conditionType": "example.com/open"}]})));
+    let writes = || told(&rig).iter().map(|(count, _)| count).sum::<u64>();
+    pass(25 * 3600).await;
+    let after_a_day = writes();
+    pass(2 * 3600).await;
+    assert_eq!((after_a_day, writes()), (49, 49));
+
+    rig.patch_status("web", json!({"conditions": [{"type": "example.com/open", "status": "True"}]}));
+    pass(10).await;
+    assert_eq!((writes(), told(&rig)[0].1.outcome), (50, Some(Outcome::Ready)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_that_was_dropped_while_the_agent_was_down_has_no_start() {
+    let rig = explaining(|_, _| Script { stop_time: secs(60), ..Script::default() });
+    rig.run("web", plain()).await;
+    pass(10).await;
+    rig.kill().await;
+    rig.delete("web", 0);
+    rig.start();
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    let account = rig.control().account("default", "web").unwrap().1;
+    assert_eq!((account.removed, account.timeline), (true, None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_of_twenty_containers_keeps_its_warning() {
+    let rig = explaining(|_, _| Script { readiness: Verdicts::failing(), ..Script::default() });
+    let probed = |number| json!({"name": format!("app{number}"), "readinessProbe": exec("check")});
+    rig.create("web", json!({"containers": Vec::from_iter((0..20).map(probed))}));
+    pass(60).await;
+    assert_eq!(rig.control().account("default", "web").unwrap().1.remarks.len(), 20);
+}
