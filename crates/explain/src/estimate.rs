@@ -12,11 +12,15 @@ use ferrolet_rules::{
 
 use crate::waits::{condition, ms_between};
 
-/// There is none before a node has reported on the pod's containers, or once restarts have overwritten the first times.
+/// A pod's first status may be made after its first container has started.
+const REPORT_LAG_SECONDS: i64 = 2;
+
+/// There is none before a node has reported on the pod's containers, or once a restart or a loss of readiness has
+/// overwritten the first times.
 pub fn timeline(pod: &Pod, remarks: &[Remark]) -> Option<Timeline> {
     let status = pod.status.as_ref().filter(|status| !status.container_statuses.or_empty().is_empty())?;
     let began = status.start_time.as_ref()?.0;
-    if container_statuses(status).any(|container| container.restart_count > 0) {
+    if container_statuses(status).any(|container| container.restart_count > 0) || has_relapsed(status) {
         return None;
     }
     let mut stages = Vec::new();
@@ -64,7 +68,9 @@ pub fn timeline(pod: &Pod, remarks: &[Remark]) -> Option<Timeline> {
     }
     stages.sort_by_key(|span| span.begin_ms);
 
-    let (outcome, end) = match (status.phase.as_deref(), true_since(status, "Ready")) {
+    // `Ready` also changes whenever the node goes silent.
+    let last_step = if pod.spec().readiness_gates.or_empty().is_empty() { "ContainersReady" } else { "Ready" };
+    let (outcome, end) = match (status.phase.as_deref(), true_since(status, last_step)) {
         (Some("Succeeded"), _) => (Some(Outcome::Succeeded), last_end),
         (Some("Failed"), _) => (Some(Outcome::Failed), last_end),
         (_, ready) => (ready.map(|_| Outcome::Ready), ready),
@@ -72,6 +78,15 @@ pub fn timeline(pod: &Pod, remarks: &[Remark]) -> Option<Timeline> {
     let elapsed_ms = stages.iter().filter_map(|span| span.end_ms).chain(end.map(|end| ms_between(began, end))).max();
     let elapsed_ms = elapsed_ms.unwrap_or_default();
     Some(Timeline { version: VERSION, began, elapsed_ms, outcome, resumed: false, truncated: false, stages })
+}
+
+/// Whether the containers became unready after one of them had started, so that they were ready before.
+fn has_relapsed(status: &PodStatus) -> bool {
+    let unready = condition(status, "ContainersReady").filter(|it| it.status != "True" && !is_terminal(status));
+    let since = unready.and_then(|it| it.last_transition_time.as_ref());
+    let mut starts =
+        container_statuses(status).filter_map(|it| it.state.as_ref()?.running.as_ref()?.started_at.as_ref());
+    starts.any(|started| since.is_some_and(|since| since.0.duration_since(started.0).as_secs() > REPORT_LAG_SECONDS))
 }
 
 fn true_since(status: &PodStatus, kind: &str) -> Option<Timestamp> {

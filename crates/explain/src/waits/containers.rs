@@ -5,12 +5,13 @@ use ferrolet_backend::{
     api::{Container, ContainerStateTerminated, ContainerStateWaiting, ContainerStatus},
     is_sidecar,
 };
+use ferrolet_formats::names::dns_subdomain;
 use ferrolet_rules::{
     status::{container_statuses, has_condition},
     timeline::{Remark, Stage},
 };
 
-use super::{Case, Reason, Wait, exit_code};
+use super::{Case, Reason, Wait, exit_code, running_containers};
 
 const VOLUME_TROUBLES: [&str; 3] = ["FailedMount", "FailedMapVolume", "FailedAttachVolume"];
 const SANDBOX_TROUBLES: [&str; 4] =
@@ -59,6 +60,11 @@ impl Case<'_> {
         if waits.is_empty() {
             let wait = Wait::new(Reason::Node, "Its containers are ready, and its node has not said that the pod is.");
             waits.push(wait.next(self.describe_node()));
+        }
+        let running = running_containers(self.status).join(", ");
+        if waits.iter().all(|wait| wait.reason == Reason::Exited) && !running.is_empty() {
+            let summary = format!("It can no longer become ready, and waits for these to exit: {running}.");
+            waits.insert(0, Wait::new(Reason::Exited, summary));
         }
         // What fails comes before what only takes its time.
         waits.sort_by_key(|wait| matches!(wait.reason, Reason::Starting | Reason::Exited));
@@ -123,15 +129,18 @@ impl Case<'_> {
             .or_else(|| self.latest(&|remark| troubles(remark) && !names_any(remark)));
         let wait = Wait::new(Reason::Volume, format!("It waits for volume {name}.")).told_by(trouble);
         let source = self.pod.volumes().iter().find(|volume| volume.name == name).and_then(|volume| {
-            let config_map = volume.config_map.as_ref().map(|source| format!("configmap {}", source.name));
-            let secret =
-                volume.secret.as_ref().and_then(|source| Some(format!("secret {}", source.secret_name.as_ref()?)));
-            let claim = volume.persistent_volume_claim.as_ref().map(|source| format!("pvc {}", source.claim_name));
-            let own_claim = volume.ephemeral.as_ref().map(|_| format!("pvc {}-{name}", self.pod.name()));
+            let config_map = volume.config_map.as_ref().map(|source| ("configmap", source.name.clone()));
+            let secret = volume.secret.as_ref().and_then(|source| Some(("secret", source.secret_name.clone()?)));
+            let claim = volume.persistent_volume_claim.as_ref().map(|source| ("pvc", source.claim_name.clone()));
+            let own_claim = volume.ephemeral.as_ref().map(|_| ("pvc", format!("{}-{name}", self.pod.name())));
             config_map.or(secret).or(claim).or(own_claim)
         });
         wait.next(match source {
-            Some(source) => format!("kubectl describe -n {} {source}", self.pod.namespace()),
+            // The API server takes any text for these names, and the command is there to be pasted into a shell.
+            Some((kind, name)) if dns_subdomain(&name).is_err() => {
+                format!("Correct the pod: no {kind} can have that name.")
+            }
+            Some((kind, name)) => format!("kubectl describe -n {} {kind} {name}", self.pod.namespace()),
             None => "See whether the volume's source exists. The node keeps trying.".into(),
         })
     }

@@ -103,6 +103,12 @@ pub fn condition<'a>(status: &'a PodStatus, kind: &str) -> Option<&'a PodConditi
     status.conditions.or_empty().iter().find(|condition| condition.type_ == kind)
 }
 
+/// Their names.
+pub fn running_containers(status: &PodStatus) -> Vec<&str> {
+    let running = container_statuses(status).filter(|it| it.state.as_ref().is_some_and(|it| it.running.is_some()));
+    running.map(|container| container.name.as_str()).collect()
+}
+
 /// Such as `137 (OOMKilled)`.
 fn exit_code(end: &ContainerStateTerminated) -> String {
     match end.reason.as_deref().filter(|reason| !["Error", "Completed"].contains(reason)) {
@@ -153,9 +159,7 @@ impl Case<'_> {
     }
 
     fn termination(&self) -> Wait {
-        let running =
-            container_statuses(self.status).filter(|it| it.state.as_ref().is_some_and(|it| it.running.is_some()));
-        let running = Vec::from_iter(running.map(|status| status.name.as_str())).join(", ");
+        let running = running_containers(self.status).join(", ");
         let trouble = self.latest_of(&["FailedKillPod", "FailedPreStopHook", "FailedSync"]);
         let wait = |summary: String| Wait::new(Reason::Terminating, summary).told_by(trouble);
         let ask_the_node = format!("See whether the node is up, and then its agent's log: {}", self.describe_node());

@@ -177,3 +177,23 @@ fn nothing_is_said_of_containers_behind_an_init_container() {
         check(pod, &[], None, reasons, &[part]);
     }
 }
+
+#[test]
+fn a_name_that_is_no_name_stays_out_of_commands() {
+    for name in ["x; reboot", "$(id)", "--server=elsewhere"] {
+        let pod = json!({
+            "spec": {"volumes": [{"name": "a", "configMap": {"name": name}}]},
+            "status": {"containerStatuses": [container("app", waiting("ContainerCreating", ""), false)]},
+        });
+        check(pod, &[], Some(timeline(&[(Stage::Volume, "a", 0, None)])), &[Volume], &["no configmap can have"]);
+    }
+}
+
+#[test]
+fn a_pod_with_a_finished_container_waits_for_the_others() {
+    let pod = json!({
+        "spec": {"restartPolicy": "Never", "containers": [{"name": "job"}, {"name": "proxy"}]},
+        "status": {"containerStatuses": [container("job", exited(0, ""), false), container("proxy", running(), true)]},
+    });
+    check(pod, &[], None, &[Exited, Exited], &["waits for these to exit: proxy"]);
+}
