@@ -215,7 +215,7 @@ pub(crate) static SECTIONS: &[Section] = &[
             "The image service's socket, if it is not the runtime's."),
         row(Honoured, "runtimeRequestTimeout", "runtime-request-timeout", Period, "2m",
             "The limit on each runtime call, other than pulls and streams."),
-        row(Honoured, "syncFrequency", "sync-frequency", Period, "1m", "How often each pod is checked with no cause."),
+        row(Honoured, "syncFrequency", "sync-frequency", Period, "1m", "How often to look for missed changes."),
         row(Honoured, "clusterDNS", "cluster-dns", List, "", "The addresses of the cluster's name servers."),
         row(Honoured, "clusterDomain", "cluster-domain", Text, "", "The cluster's DNS domain."),
         row(Honoured, "resolvConf", "resolv-conf", Path, "/etc/resolv.conf",

@@ -25,7 +25,7 @@ pub struct NodeSettings {
     pub resolver: ResolverSettings,
     /// How many images are pulled, and how fast.
     pub pulls: PullSettings,
-    /// How long a pod's facts go unread when nothing happens. It is a safety net for a backend's lost hints.
+    /// How often the backend's pods are listed and checked with no cause. It is a safety net for lost hints.
     pub resync_period: Duration,
     /// How often a backend that does not notify is asked about its pods; by default each second for a runtime, and
     /// every five for a provider.
