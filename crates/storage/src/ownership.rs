@@ -10,10 +10,11 @@ use ferrolet_backend::{PodExt, api::Pod};
 use rustix::{
     fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat},
     io::Errno,
+    path::DecInt,
 };
 
 use crate::{
-    During, FileError, Result, descriptor_path,
+    During, FileError, Result,
     fd::{open_below, open_dir},
     parallel::walk_in_parallel,
     walk::Visitor,
@@ -58,28 +59,36 @@ impl FsGroup {
     /// Gives a volume and all in it to the group. Mounts within it are other volumes, and are left alone.
     pub fn apply(self, volume: &Path) -> Result<()> {
         let root = open_dir(volume).during("open", volume)?;
+        let descriptors = Path::new("/proc/self/fd");
+        let descriptors = open_dir(descriptors).during("open", descriptors)?;
+        let giver = Giver { group: self, descriptors: descriptors.as_fd(), last_was_owned: true };
         // The root comes last, so that `owns_root` is false after an interrupted walk.
         root.try_clone()
-            .and_then(|root| walk_in_parallel(root, self))
+            .and_then(|root| walk_in_parallel(root, giver))
             .and_then(|()| Ok(self.take(root.as_fd())?))
             .during("apply fsGroup to", volume)
     }
 
     /// Gives one open file to the group.
     pub(crate) fn take(self, file: BorrowedFd<'_>) -> Result<(), Errno> {
+        self.take_with(file, &|mode| fs::fchmod(file, mode)).map(drop)
+    }
+
+    /// Says whether the file was the group's already.
+    fn take_with(self, file: BorrowedFd<'_>, set_mode: &dyn Fn(Mode) -> Result<(), Errno>) -> Result<bool, Errno> {
         let stat = fs::fstat(file)?;
         if self.owns(&stat) {
-            return Ok(());
+            return Ok(true);
         }
         if stat.st_gid != self.gid.as_raw() {
             fs::chownat(file, c"", None, Some(self.gid), AtFlags::EMPTY_PATH)?;
         }
         // A change of group clears a file's set-id bits, which the stock kubelet puts back.
         let mode = stat.st_mode | self.bits(&stat);
-        if mode == stat.st_mode && mode & SET_ID == 0 {
-            return Ok(());
+        if mode != stat.st_mode || mode & SET_ID != 0 {
+            set_mode(Mode::from_raw_mode(mode))?;
         }
-        fs::chmod(descriptor_path(file), Mode::from_raw_mode(mode))
+        Ok(false)
     }
 
     fn owns(self, stat: &Stat) -> bool {
@@ -95,15 +104,27 @@ impl FsGroup {
     }
 }
 
-impl Visitor for FsGroup {
+#[derive(Clone)]
+struct Giver<'a> {
+    group: FsGroup,
+    /// `/proc/self/fd`, the only way to set the mode of a file that is pinned and not opened.
+    descriptors: BorrowedFd<'a>,
+    /// A volume tends to have its group throughout, from an earlier pod, or not at all.
+    last_was_owned: bool,
+}
+
+impl Visitor for Giver<'_> {
     fn leaf(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> Result<(), Errno> {
-        // Most volumes have had their group since an earlier pod, and then one call for each file is enough.
-        if self.owns(&fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT)?) {
+        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+        if self.last_was_owned && self.group.owns(&fs::statat(parent, name, flags)?) {
             return Ok(());
         }
-        match open_below(parent, name, OFlags::PATH) {
-            Err(Errno::XDEV) => Ok(()),
-            file => self.take(file?.as_fd()),
-        }
+        let file = match open_below(parent, name, OFlags::PATH) {
+            Err(Errno::XDEV) => return Ok(()),
+            file => file?,
+        };
+        let set_mode = |mode| fs::chmodat(self.descriptors, DecInt::from_fd(&file), mode, AtFlags::empty());
+        self.last_was_owned = self.group.take_with(file.as_fd(), &set_mode)?;
+        Ok(())
     }
 }
