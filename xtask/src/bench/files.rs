@@ -1,6 +1,6 @@
 //! A volume with very many files: giving it to a pod's `fsGroup`, measuring it and removing it.
 //!
-//! The floors are the time of the fewest system calls that do the same to each file, on one thread.
+//! The floors are the CPU time of the fewest system calls that do the same to each file, on one thread.
 
 use std::ffi::CStr;
 use std::fs::{self, File};
@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use ferrolet_testbed::object::{entry, items, merge, phase, ready, text};
 use ferrolet_testbed::{AGENT_PORT, NODE, PATIENCE};
 use rustix::fs::{AtFlags, Dir, FileType, Gid, Mode, OFlags, chmodat, chownat, openat, statat, unlinkat};
+use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
 
 use super::figures::counted;
@@ -168,7 +169,7 @@ fn make_tree(root: &Path, files: usize) -> Result<()> {
 /// Takes an entry's directory, its name, and whether it is a directory.
 type Visit<'a> = &'a dyn Fn(&OwnedFd, &CStr, bool) -> rustix::io::Result<()>;
 
-/// Visits all that is below `root`, each directory after what it holds. The time to list them is left out.
+/// Visits all that is below `root`, each directory after what it holds. Gives the CPU time of the visits alone.
 fn walk(root: &Path, visit: Visit<'_>) -> Result<Duration> {
     fn descend(directory: &OwnedFd, visit: Visit<'_>) -> Result<Duration> {
         let (mut entries, mut below) = (Vec::new(), Duration::ZERO);
@@ -182,9 +183,13 @@ fn walk(root: &Path, visit: Visit<'_>) -> Result<Duration> {
                 entries.push((name, is_directory));
             }
         }
-        let began = Instant::now();
+        let began = thread_cpu()?;
         entries.iter().try_for_each(|(name, is_directory)| visit(directory, name, *is_directory))?;
-        Ok(below + began.elapsed())
+        Ok(below + thread_cpu()? - began)
     }
     descend(&File::open(root)?.into(), visit)
+}
+
+fn thread_cpu() -> Result<Duration> {
+    Ok(clock_gettime(ClockId::ThreadCPUTime).try_into()?)
 }
