@@ -7,6 +7,7 @@ use std::{
 };
 
 use ferrolet_backend::{PodExt, api::Pod};
+use parking_lot::Mutex;
 use rustix::{
     fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat},
     io::Errno,
@@ -61,7 +62,8 @@ impl FsGroup {
         let root = open_dir(volume).during("open", volume)?;
         let descriptors = Path::new("/proc/self/fd");
         let descriptors = open_dir(descriptors).during("open", descriptors)?;
-        let giver = Giver { group: self, descriptors: descriptors.as_fd(), last_was_owned: true };
+        let giver =
+            Giver { group: self, descriptors: descriptors.as_fd(), linked: &Mutex::new(()), last_was_owned: true };
         // The root comes last, so that `owns_root` is false after an interrupted walk.
         root.try_clone()
             .and_then(|root| walk_in_parallel(root, giver))
@@ -71,20 +73,24 @@ impl FsGroup {
 
     /// Gives one open file to the group.
     pub(crate) fn take(self, file: BorrowedFd<'_>) -> Result<(), Errno> {
-        self.take_with(file, &|mode| fs::fchmod(file, mode)).map(drop)
+        self.take_with(file, &fs::fstat(file)?, &|mode| fs::fchmod(file, mode)).map(drop)
     }
 
     /// Says whether the file was the group's already.
-    fn take_with(self, file: BorrowedFd<'_>, set_mode: &dyn Fn(Mode) -> Result<(), Errno>) -> Result<bool, Errno> {
-        let stat = fs::fstat(file)?;
-        if self.owns(&stat) {
+    fn take_with(
+        self,
+        file: BorrowedFd<'_>,
+        stat: &Stat,
+        set_mode: &dyn Fn(Mode) -> Result<(), Errno>,
+    ) -> Result<bool, Errno> {
+        if self.owns(stat) {
             return Ok(true);
         }
         if stat.st_gid != self.gid.as_raw() {
             fs::chownat(file, c"", None, Some(self.gid), AtFlags::EMPTY_PATH)?;
         }
         // A change of group clears a file's set-id bits, which the stock kubelet puts back.
-        let mode = stat.st_mode | self.bits(&stat);
+        let mode = stat.st_mode | self.bits(stat);
         if mode != stat.st_mode || mode & SET_ID != 0 {
             set_mode(Mode::from_raw_mode(mode))?;
         }
@@ -109,6 +115,9 @@ struct Giver<'a> {
     group: FsGroup,
     /// `/proc/self/fd`, the only way to set the mode of a file that is pinned and not opened.
     descriptors: BorrowedFd<'a>,
+    /// Held while a file with several names is changed. A thread that met it by another name in the midst of that would
+    /// find its set-id bits cleared, and keep them so.
+    linked: &'a Mutex<()>,
     /// A volume tends to have its group throughout, from an earlier pod, or not at all.
     last_was_owned: bool,
 }
@@ -123,8 +132,47 @@ impl Visitor for Giver<'_> {
             Err(Errno::XDEV) => return Ok(()),
             file => file?,
         };
+        let mut stat = fs::fstat(&file)?;
+        let is_linked = stat.st_nlink > 1 && FileType::from_raw_mode(stat.st_mode) != FileType::Directory;
+        let turn = is_linked.then(|| self.linked.lock());
+        if turn.is_some() {
+            stat = fs::fstat(&file)?;
+        }
         let set_mode = |mode| fs::chmodat(self.descriptors, DecInt::from_fd(&file), mode, AtFlags::empty());
-        self.last_was_owned = self.group.take_with(file.as_fd(), &set_mode)?;
+        self.last_was_owned = self.group.take_with(file.as_fd(), &stat, &set_mode)?;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        fs::{self, Permissions},
+        os::unix::fs::{MetadataExt, PermissionsExt},
+    };
+
+    use super::*;
+
+    #[test]
+    fn a_file_that_threads_meet_by_several_names_keeps_its_set_id_bits() {
+        // Only root can give a file to a group that is not its own.
+        let gid = if rustix::process::geteuid().is_root() { Gid::from_raw(2000) } else { rustix::process::getegid() };
+        let (root, mut files) = (tempfile::tempdir().unwrap(), Vec::new());
+        for set in 0..40 {
+            let dirs = ["a", "b", "c", "d"].map(|name| root.path().join(set.to_string()).join(name));
+            dirs.iter().for_each(|dir| fs::create_dir_all(dir).unwrap());
+            for name in 0..50 {
+                let [file, links @ ..] = dirs.each_ref().map(|dir| dir.join(name.to_string()));
+                fs::write(&file, "").unwrap();
+                fs::set_permissions(&file, Permissions::from_mode(0o6755)).unwrap();
+                links.iter().for_each(|link| fs::hard_link(&file, link).unwrap());
+                files.push(file);
+            }
+        }
+        FsGroup { gid, access: 0o660 }.apply(root.path()).unwrap();
+        for file in files {
+            let found = fs::metadata(&file).unwrap();
+            assert_eq!((found.gid(), found.mode() & 0o7777), (gid.as_raw(), 0o6775), "{file:?}");
+        }
     }
 }
