@@ -2,14 +2,14 @@
 //! with each request, so an expiry or a change of authorities reaches open connections, and a client whose certificate
 //! means nothing here can still show a token.
 
-use std::{collections::VecDeque, ops::RangeInclusive, path::Path, sync::Arc};
+use std::{collections::VecDeque, ops::RangeInclusive, path::Path};
 
 use parking_lot::Mutex;
 use rustls::{
-    DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme,
+    CertificateError, DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme,
     client::danger::HandshakeSignatureValid,
     crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
-    pki_types::{CertificateDer, UnixTime},
+    pki_types::{CertificateDer, TrustAnchor, UnixTime},
     server::{
         WebPkiClientVerifier,
         danger::{ClientCertVerified, ClientCertVerifier},
@@ -25,39 +25,49 @@ const REMEMBERED: usize = 8;
 
 /// The authorities that may vouch for a client.
 pub(crate) struct ClientCa {
-    verifier: Arc<dyn ClientCertVerifier>,
+    authorities: Vec<Authority>,
     /// The chains that passed last. Their signatures cost more than most answers, and only time changes the verdict.
     passed: Mutex<VecDeque<Passed>>,
 }
 
-struct Passed {
-    chain: Vec<CertificateDer<'static>>,
-    /// The Unix times at which every certificate of the chain is valid.
-    valid: RangeInclusive<i64>,
+/// Go's `Certificate.Verify` holds an authority to its own dates, which rustls does not look at.
+struct Authority {
+    anchor: TrustAnchor<'static>,
+    valid: UnixTimes,
 }
 
-impl Passed {
-    fn new(chain: &[CertificateDer<'static>]) -> Option<Self> {
-        let (mut from, mut until) = (i64::MIN, i64::MAX);
-        for der in chain {
-            let (_, certificate) = X509Certificate::from_der(der).ok()?;
-            from = from.max(certificate.validity().not_before.timestamp());
-            until = until.min(certificate.validity().not_after.timestamp());
-        }
-        Some(Self { chain: chain.into(), valid: from..=until })
-    }
+struct Passed {
+    chain: Vec<CertificateDer<'static>>,
+    /// When the chain is valid, and so is every authority that may have vouched for it.
+    valid: UnixTimes,
+}
+
+type UnixTimes = RangeInclusive<i64>;
+
+fn validity(der: &CertificateDer<'_>) -> Option<UnixTimes> {
+    let (_, certificate) = X509Certificate::from_der(der).ok()?;
+    Some(certificate.validity().not_before.timestamp()..=certificate.validity().not_after.timestamp())
 }
 
 impl ClientCa {
     /// The client's own certificate comes first in `chain`.
     pub fn verify(&self, chain: &[CertificateDer<'static>], now: UnixTime) -> Result<(), Error> {
-        let mut passed = self.passed.lock();
-        if passed.iter().any(|known| known.chain == chain && known.valid.contains(&now.as_secs().cast_signed())) {
+        let (mut passed, seconds) = (self.passed.lock(), now.as_secs().cast_signed());
+        if passed.iter().any(|known| known.chain == chain && known.valid.contains(&seconds)) {
             return Ok(());
         }
         let (leaf, intermediates) = chain.split_first().ok_or(Error::NoCertificatesPresented)?;
-        self.verifier.verify_client_cert(leaf, intermediates, now)?;
-        passed.extend(Passed::new(chain));
+        let current = || self.authorities.iter().filter(|authority| authority.valid.contains(&seconds));
+        let roots: RootCertStore = current().map(|authority| authority.anchor.clone()).collect();
+        // It cannot be built without an authority.
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider().into()).build();
+        verifier.map_err(|_| CertificateError::UnknownIssuer)?.verify_client_cert(leaf, intermediates, now)?;
+
+        let mut periods = chain.iter().map(validity).chain(current().map(|authority| Some(authority.valid.clone())));
+        let valid = periods.try_fold(i64::MIN..=i64::MAX, |all, one| {
+            one.map(|one| *all.start().max(one.start())..=*all.end().min(one.end()))
+        });
+        passed.extend(valid.map(|valid| Passed { chain: chain.into(), valid }));
         if passed.len() > REMEMBERED {
             passed.pop_front();
         }
@@ -65,12 +75,14 @@ impl ClientCa {
     }
 
     fn parse(file: &File) -> Result<Self, ServerError> {
-        let mut roots = RootCertStore::empty();
+        let (mut store, mut periods) = (RootCertStore::empty(), Vec::new());
         for certificate in certificates(file)? {
-            roots.add(certificate).map_err(|error| file.problem(error))?;
+            let valid = validity(&certificate);
+            store.add(certificate).map_err(|error| file.problem(error))?;
+            periods.push(valid.ok_or_else(|| file.problem("a certificate's dates cannot be read"))?);
         }
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider().into()).build();
-        Ok(Self { verifier: verifier.map_err(|error| file.problem(error))?, passed: Mutex::default() })
+        let authorities = store.roots.into_iter().zip(periods).map(|(anchor, valid)| Authority { anchor, valid });
+        Ok(Self { authorities: authorities.collect(), passed: Mutex::default() })
     }
 }
 
@@ -161,5 +173,25 @@ mod tests {
         assert_eq!([first, last, last + 1, first - 1].map(|time| passes(&good, time)), [true, true, false, false]);
         assert!(!passes(&foreign, first));
         assert_eq!(ca.passed.lock().len(), 1);
+    }
+
+    #[test]
+    fn an_authority_vouches_only_while_it_is_valid_itself() {
+        let key = KeyPair::generate().unwrap().serialize_pem();
+        let authority = |from, until| {
+            let mut params = CertificateParams::default();
+            params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+            (params.not_before, params.not_after) = (date_time_ymd(from, 1, 1), date_time_ymd(until, 1, 1));
+            CertifiedIssuer::self_signed(params, KeyPair::from_pem(&key).unwrap()).unwrap()
+        };
+        let (old, renewed) = (authority(2020, 2022), authority(2024, 2026));
+        let client = CertificateParams::default().signed_by(&KeyPair::generate().unwrap(), &old).unwrap();
+        let ca =
+            ClientCa::parse(&File { path: "ca.crt".into(), content: (old.pem() + &renewed.pem()).into() }).unwrap();
+        let passes = |year| {
+            let time = Duration::from_secs(date_time_ymd(year, 1, 1).unix_timestamp().cast_unsigned());
+            ca.verify(&[client.der().clone()], UnixTime::since_unix_epoch(time)).is_ok()
+        };
+        assert_eq!([2021, 2019, 2023, 2025, 2027].map(passes), [true, false, false, true, false]);
     }
 }
