@@ -2,14 +2,6 @@
    Of the code that hot.ld leaves, this puts each optional feature's side by side, and a node pays only for those it uses.
    A pattern that no longer matches costs memory and nothing else. */
 SECTIONS {
-  .text.common : {
-    /* What every node runs some of, and hot.ld cannot name. */
-    *libring-*(.text .text.*)
-    *(.text.unlikely.*)
-  }
-} INSERT BEFORE .text;
-
-SECTIONS {
   .text.features : {
     /* Start-up. */
     *(.text.*saphyr* .text.*granit* .text.*annotate_snippets* .text.*encoding_rs* .text.*16ferrolet_formats8document*)

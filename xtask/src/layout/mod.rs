@@ -21,17 +21,21 @@ use crate::bench::{NAMESPACE, Run};
 use crate::cargo;
 
 const LIST: &str = "crates/ferrolet/hot.ld";
+const UNNAMED: &str = "    /* What every node runs some of, and a trace cannot name. */
+    *libring-*(.text .text.*)
+    *(.text.unlikely.*)
+";
 /// So much of a name tells functions apart about as well as all of it.
 const LONGEST_STEM: usize = 80;
 /// A literal start lets the linker refuse most sections at a glance, which a pattern of the hash alone would not.
 const EXACT_PREFIX: usize = 28;
 /// About how much code the kernel maps for one function that runs among others that do not.
 const COST_OF_A_STRAY: u64 = 24 << 10;
-/// Long enough for a lease, a status and a round of housekeeping.
-const REST: Duration = Duration::from_secs(12);
+/// Long enough for a lease, a status, a round of housekeeping and the keep-alive of a quiet connection.
+const REST: Duration = Duration::from_secs(40);
 
-/// Enough pods to make maps grow and queues form.
-const BURST: usize = 40;
+/// A full node: maps grow, queues form, and long lists are sorted in other ways than short ones.
+const BURST: usize = 110;
 
 /// A program's Rust functions, by their places.
 type Functions = BTreeMap<u64, Function>;
@@ -54,22 +58,23 @@ pub fn run(agent: &Agent) -> Result<()> {
     let exactly =
         |places: BTreeSet<u64>| places.iter().flat_map(|at| &functions[at].names).map(|it| exact(it)).collect();
     // What only one runtime needs lies at either end, so that each maps one stretch.
-    let groups: [(&str, BTreeSet<String>); 4] = [
-        ("Only over CRI", exactly(over_cri - builtin)),
-        ("On either runtime", exactly(over_cri & builtin)),
-        ("Only on the built-in runtime", exactly(builtin - over_cri)),
-        ("The same in a build with other hashes", worth_listing(&functions, &(over_cri | builtin))),
-    ];
-    let mut text = String::new();
-    for (title, patterns) in groups {
-        eprintln!("==> {title}: {} names", patterns.len());
-        text += &format!("    /* {title}. */\n    *(\n");
-        text.extend(patterns.iter().map(|pattern| format!(".text.{pattern}*\n")));
-        text += "    )\n";
-    }
+    let text = [
+        group("Only over CRI", exactly(over_cri - builtin)),
+        group("On either runtime", exactly(over_cri & builtin)),
+        UNNAMED.to_owned(),
+        group("Only on the built-in runtime", exactly(builtin - over_cri)),
+        group("The same in a build with other hashes", worth_listing(&functions, &(over_cri | builtin))),
+    ]
+    .concat();
     let heading = "/* The functions that a working node runs. `cargo xtask layout` writes this file. */";
     let script = format!("{heading}\nSECTIONS {{\n  .text.hot : {{\n{text}  }}\n}} INSERT BEFORE .text;\n");
     Ok(fs::write(cargo::workspace().join(LIST), script)?)
+}
+
+fn group(title: &str, patterns: BTreeSet<String>) -> String {
+    eprintln!("==> {title}: {} names", patterns.len());
+    let lines: String = patterns.iter().map(|pattern| format!(".text.{pattern}*\n")).collect();
+    format!("    /* {title}. */\n    *(\n{lines}    )\n")
 }
 
 /// A stem also matches the other instances of a generic function, so it is listed only if it saves more than they cost.
@@ -178,7 +183,7 @@ fn work(run: &Run) -> Result<()> {
     sleep(REST);
     scrape(&run.cluster)?;
     run.delete_all_pods()?;
-    sleep(REST);
+    sleep(REST / 4);
     Ok(())
 }
 
