@@ -23,7 +23,8 @@ use crate::cargo;
 const LIST: &str = "crates/ferrolet/hot.ld";
 const UNNAMED: &str = "    /* What every node runs some of, and a trace cannot name. */
     *libring-*(.text .text.*)
-    *(.text.unlikely.*)
+    *libcompiler_builtins-*(.text .text.*)
+    *(.text.unlikely.* .text._ZN8ferrolet4main17h* .text._ZN8ferrolet6memory*)
 ";
 /// So much of a name tells functions apart about as well as all of it.
 const LONGEST_STEM: usize = 80;
@@ -189,7 +190,7 @@ fn work(run: &Run) -> Result<()> {
 
 fn scrape(cluster: &Cluster) -> Result<()> {
     let agent = cluster.https(AGENT_PORT)?;
-    ["/stats/summary", "/metrics", "/metrics/resource", "/metrics/cadvisor"]
+    ["/healthz", "/stats/summary", "/metrics", "/metrics/resource", "/metrics/cadvisor"]
         .into_iter()
         .try_for_each(|path| agent.get(path)?.success().map(drop))
 }
