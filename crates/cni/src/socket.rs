@@ -19,8 +19,11 @@ pub async fn connect(network: Option<&Path>, port: u16) -> io::Result<TcpStream>
         Some(path) => blocking(move || on_throwaway_thread(|| enter(&path).map(|()| sockets()))).await??,
         None => sockets(),
     };
-    match (v4?.connect(SocketAddr::from((Ipv4Addr::LOCALHOST, port))).await, v6) {
+    let connection = match (v4?.connect(SocketAddr::from((Ipv4Addr::LOCALHOST, port))).await, v6) {
         (Err(first), Ok(v6)) => v6.connect(SocketAddr::from((Ipv6Addr::LOCALHOST, port))).await.or(Err(first)),
         (outcome, _) => outcome,
-    }
+    }?;
+    // A forwarded request that comes in two frames must not wait for an acknowledgement between them.
+    connection.set_nodelay(true)?;
+    Ok(connection)
 }

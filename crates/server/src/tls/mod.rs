@@ -53,7 +53,7 @@ pub(crate) async fn server_config(settings: &ServerSettings) -> Result<Reloaded<
     Reloaded::load(paths.into(), Box::new(move |files| configure(&files[0], &files[1]))).await
 }
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange; clients agree on X25519 instead")]
+#[expect(deprecated, reason = "ring has no post-quantum key exchange; clients agree on an elliptic curve instead")]
 fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
