@@ -61,3 +61,27 @@ fn bar(x: usize, y: usize, length: f64, colour: &str, label: &str) -> String {
         length + 6.0
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::figures::{Figure, Samples, add};
+    use super::*;
+
+    #[test]
+    fn bars_are_scaled_to_the_longest_and_every_agent_is_needed() {
+        let mut rows = Vec::new();
+        for (column, value) in Column::ALL.into_iter().zip([800.0, 200.0, 32.0]) {
+            assert!(svg(&rows).is_err());
+            for name in HEADLINES {
+                let samples = Samples::new(vec![value]).unwrap();
+                add(&mut rows, "", column, Figure { name: name.into(), unit: "ms", samples, floor: None });
+            }
+        }
+        let chart = svg(&rows).unwrap();
+        for (width, label) in [("250.0", ">800 ms<"), ("62.5", ">200 ms (4.0x)<"), ("10.0", ">32.0 ms (25x)<")] {
+            let bars =
+                chart.lines().filter(|line| line.contains(&format!("width=\"{width}\"")) && line.contains(label));
+            assert_eq!(bars.count(), HEADLINES.len(), "{label}");
+        }
+    }
+}
