@@ -22,6 +22,7 @@ use tokio_rustls::TlsAcceptor;
 use crate::{
     auth::Guard,
     idle,
+    last_chunk::LastChunkApart,
     read_ahead::ReadAhead,
     reply::{Answer, Reply},
     routes::{Reach, Request, Routes},
@@ -70,7 +71,7 @@ async fn converse(
                 .accept_with(ReadAhead::new(socket), |tls| tls.set_buffer_limit(Some(MAX_ENCRYPTED)));
             let socket = timeout(HANDSHAKE_TIMEOUT, Box::pin(accept)).await??;
             let chain = socket.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-            (Box::new(socket), chain)
+            (Box::new(LastChunkApart(socket)), chain)
         }
         Door::ReadOnly | Door::Healthz => (Box::new(socket), Vec::new()),
     };

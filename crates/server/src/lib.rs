@@ -9,6 +9,7 @@ mod connection;
 mod directory;
 mod error;
 mod idle;
+mod last_chunk;
 mod listener;
 mod read_ahead;
 mod reply;
