@@ -8,7 +8,8 @@ use rcgen::KeyPair;
 use crate::sandbox::ADMIN_KUBECONFIG;
 use crate::{API_SERVER, Cluster, NODE_IP};
 
-pub(crate) const API_PORT: u16 = 6443;
+/// The API server's port.
+pub const API_PORT: u16 = 6443;
 const PKI: &str = "/etc/kubernetes/pki";
 
 /// Starts etcd and the API server, without waiting for them.

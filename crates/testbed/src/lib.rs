@@ -28,6 +28,7 @@ mod wait;
 pub use agent::Agent;
 pub use client::{Api, Change, Client, Response, Watch};
 pub use cluster::Cluster;
+pub use control_plane::API_PORT;
 pub use guest::{GUEST_IP, GUEST_PACKAGE};
 pub use large_image::LargeImage;
 pub use process::{Output, Process};

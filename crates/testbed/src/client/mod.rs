@@ -85,6 +85,15 @@ impl Client {
         answer().with_context(|| format!("{method} {}{path}", self.address))
     }
 
+    /// Sends a GET that asks for an upgrade, and gives all that the server then sends until it closes.
+    pub fn read_upgraded(&self, path: &str, headers: &[(&str, &str)]) -> Result<Vec<u8>> {
+        let (head, mut connection) = send(self.connect()?.0, &self.encode("GET", path, headers, &[]))?;
+        ensure!(head.status == 101, "GET {path} gave status {}", head.status);
+        let mut received = Vec::new();
+        connection.read_to_end(&mut received)?;
+        Ok(received)
+    }
+
     /// Another client for the same server.
     fn twin(&self) -> Self {
         let (network, tls, headers) = (self.network.clone(), self.tls.clone(), self.headers.clone());

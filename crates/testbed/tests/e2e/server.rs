@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::process::Stdio;
 
-use ferrolet_testbed::{AGENT_PORT, Client};
+use ferrolet_testbed::{AGENT_PORT, API_PORT, Client};
 
 use crate::harness::*;
 
@@ -12,6 +12,7 @@ pub const CASES: &[Case] = &[
     case!(strangers_are_refused),
     case!(read_access_cannot_exec).stock_fails("lets `get nodes/proxy` exec over WebSocket"),
     case!(log_options_apply),
+    case!(log_keeps_its_end_over_websocket),
     case!(long_lines_stay_whole),
     case!(logs_follow_to_the_end),
     case!(missing_logs_say_why),
@@ -56,16 +57,30 @@ fn read_access_cannot_exec(t: &Test) -> Result<()> {
     let reader = as_service_account(t)?;
     until("read access", || Ok(reader.get("/pods")?.status == 200))?;
 
-    let upgrade = [
-        ("Connection", "Upgrade"),
-        ("Upgrade", "websocket"),
-        ("Sec-WebSocket-Version", "13"),
-        ("Sec-WebSocket-Key", "AAAAAAAAAAAAAAAAAAAAAA=="),
-        ("Sec-WebSocket-Protocol", "v4.channel.k8s.io"),
-    ];
+    let upgrade = websocket("v4.channel.k8s.io");
     let exec = format!("/exec/{}/pod/main?command=true&output=1", t.namespace);
     assert_eq!(t.cluster.https(AGENT_PORT)?.request("GET", &exec, &upgrade, &[])?.status, 101);
     assert_eq!(reader.request("GET", &exec, &upgrade, &[])?.status, 403);
+    Ok(())
+}
+
+fn websocket(protocol: &str) -> [(&str, &str); 6] {
+    [
+        ("Connection", "Upgrade"),
+        ("Upgrade", "websocket"),
+        ("Origin", "http://localhost"),
+        ("Sec-WebSocket-Version", "13"),
+        ("Sec-WebSocket-Key", "AAAAAAAAAAAAAAAAAAAAAA=="),
+        ("Sec-WebSocket-Protocol", protocol),
+    ]
+}
+
+fn log_keeps_its_end_over_websocket(t: &Test) -> Result<()> {
+    t.start("pod", running(&format!("echo last words; {SLEEP}"), json!({})))?;
+    t.wait_logs("pod", "", "last words\n")?;
+    let log = format!("/api/v1/namespaces/{}/pods/pod/log", t.namespace);
+    let frames = t.cluster.https(API_PORT)?.read_upgraded(&log, &websocket("binary.k8s.io"))?;
+    assert!(String::from_utf8_lossy(&frames).contains("last words\n"), "{frames:?}");
     Ok(())
 }
 
