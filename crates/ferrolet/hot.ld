@@ -5,7 +5,6 @@ SECTIONS {
     *(
 .text._RNvMNtCslNYArtu3iFV_5alloc5allocNtB2_6Global18alloc_impl_runtime*
 .text._RNvMs0_NtNtNtCsjrHSEGnQ3l9_3std2os2fd5ownedNtB5_10BorrowedFd18try_clone_to_owned*
-.text._RNvMs10_NtNtNtCslNYArtu3iFV_5alloc11collections5btree4nodeINtB6_16BalancingContextjNtNtNtNtNtNtCsjrHSEGnQ3l9_3std3sys3pal4unix14stack_overflow11thread_info10ThreadInfoE15bulk_steal_leftB1v_*
 .text._RNvMs5_NtNtCsjrHSEGnQ3l9_3std2io5errorNtB5_5Error4kind*
 .text._RNvMs5_NtNtCsjrHSEGnQ3l9_3std2io5errorNtB5_5Error7get_ref*
 .text._RNvNtCslNYArtu3iFV_5alloc5alloc5alloc*
@@ -52,6 +51,8 @@ SECTIONS {
 .text._ZN157_$LT$tonic..transport.*471c6f39ad*
 .text._ZN157_$LT$tonic..transport.*fb2ec5ebf1*
 .text._ZN15futures_channel4mpsc5qu*4a1aefac49*
+.text._ZN16parking_lot_core8spinwa*3aedf83225*
+.text._ZN16parking_lot_core8spinwa*70b252ebac*
 .text._ZN171_$LT$http..header..map*cc2d322b67*
 .text._ZN2h25codec12framed_write24*237802f3a5*
 .text._ZN2h25codec12framed_write24*e347875b80*
@@ -73,7 +74,6 @@ SECTIONS {
 .text._ZN2h25proto7streams6buffer5*4049486f1c*
 .text._ZN2h25proto7streams6buffer5*7c117ffd69*
 .text._ZN2h25proto7streams6buffer5*aeb57094d6*
-.text._ZN2h25proto7streams6counts6*d70b1c0f1b*
 .text._ZN2h25proto7streams7streams*2812b91958*
 .text._ZN2h25proto7streams7streams*2b281d7d54*
 .text._ZN2h25proto7streams7streams*2c560dc25c*
@@ -117,8 +117,6 @@ SECTIONS {
 .text._ZN4core3ptr124drop_in_place*b2149b267e*
 .text._ZN4core3ptr126drop_in_place*4f66be02b0*
 .text._ZN4core3ptr128drop_in_place*0f2fd2f71e*
-.text._ZN4core3ptr130drop_in_place*5773beb186*
-.text._ZN4core3ptr134drop_in_place*307ef75bbc*
 .text._ZN4core3ptr136drop_in_place*4b68fdd197*
 .text._ZN4core3ptr136drop_in_place*61edc3ec0f*
 .text._ZN4core3ptr138drop_in_place*6a06510a0c*
@@ -197,8 +195,6 @@ SECTIONS {
 .text._ZN4core3ptr38drop_in_place$*d799c3389c*
 .text._ZN4core3ptr393drop_in_place*039bc86aa7*
 .text._ZN4core3ptr399drop_in_place*90f1c8714d*
-.text._ZN4core3ptr39drop_in_place$*1707365fac*
-.text._ZN4core3ptr40drop_in_place$*37de24383e*
 .text._ZN4core3ptr4143drop_in_plac*1629cf2ccb*
 .text._ZN4core3ptr418drop_in_place*30b7321cb6*
 .text._ZN4core3ptr423drop_in_place*9b8c85cc2f*
@@ -214,7 +210,6 @@ SECTIONS {
 .text._ZN4core3ptr447drop_in_place*c080b9f66e*
 .text._ZN4core3ptr44drop_in_place$*165c491ffd*
 .text._ZN4core3ptr44drop_in_place$*72306339d1*
-.text._ZN4core3ptr44drop_in_place$*cc45778cc7*
 .text._ZN4core3ptr44drop_in_place$*f3775e5d46*
 .text._ZN4core3ptr454drop_in_place*6d9808abab*
 .text._ZN4core3ptr456drop_in_place*4003197878*
@@ -257,6 +252,7 @@ SECTIONS {
 .text._ZN4core3ptr57drop_in_place$*45847ed599*
 .text._ZN4core3ptr57drop_in_place$*83e93d868d*
 .text._ZN4core3ptr57drop_in_place$*babab9eb40*
+.text._ZN4core3ptr61drop_in_place$*efa5a35086*
 .text._ZN4core3ptr62drop_in_place$*fb97c0db74*
 .text._ZN4core3ptr63drop_in_place$*4e92de9d58*
 .text._ZN4core3ptr65drop_in_place$*b49114e021*
@@ -264,7 +260,6 @@ SECTIONS {
 .text._ZN4core3ptr66drop_in_place$*a33109915c*
 .text._ZN4core3ptr66drop_in_place$*a8067131e8*
 .text._ZN4core3ptr66drop_in_place$*f997ad3ea9*
-.text._ZN4core3ptr67drop_in_place$*9b839050ab*
 .text._ZN4core3ptr69drop_in_place$*1301f8b5cd*
 .text._ZN4core3ptr70drop_in_place$*193a92abe9*
 .text._ZN4core3ptr70drop_in_place$*8639272b6d*
@@ -310,7 +305,6 @@ SECTIONS {
 .text._ZN4core3ptr88drop_in_place$*ffa7a4a874*
 .text._ZN4core3ptr89drop_in_place$*62022445c5*
 .text._ZN4core3ptr89drop_in_place$*76bb869295*
-.text._ZN4core3ptr90drop_in_place$*3942369168*
 .text._ZN4core3ptr91drop_in_place$*78395fed99*
 .text._ZN4core3ptr93drop_in_place$*15f4884d38*
 .text._ZN4core3ptr93drop_in_place$*34fc725104*
@@ -348,7 +342,6 @@ SECTIONS {
 .text._ZN4http6header3map18HeaderM*c7c6946c5b*
 .text._ZN4http6header3map18HeaderM*f804508db5*
 .text._ZN4http6header5value11Heade*f0e9de5291*
-.text._ZN4jiff5error5Error14specia*6e1de8ab34*
 .text._ZN4slab13Slab$LT$T$GT$6inse*ad8c2dea47*
 .text._ZN53_$LT$http..uri..Uri$u20*a9662e6be9*
 .text._ZN5alloc11collections9vec_d*1058f86212*
@@ -358,7 +351,6 @@ SECTIONS {
 .text._ZN5alloc4sync16Arc$LT$T$C$A*2574024da4*
 .text._ZN5alloc4sync16Arc$LT$T$C$A*69a1ff086a*
 .text._ZN5alloc4sync16Arc$LT$T$C$A*80739550f2*
-.text._ZN5alloc4sync16Arc$LT$T$C$A*8464261980*
 .text._ZN5alloc4sync16Arc$LT$T$C$A*8a5f984267*
 .text._ZN5alloc4sync16Arc$LT$T$C$A*8eb5c58a9a*
 .text._ZN5alloc4sync16Arc$LT$T$C$A*a5a9dc8dac*
@@ -366,7 +358,6 @@ SECTIONS {
 .text._ZN5alloc4sync16Arc$LT$T$C$A*b964fed7c0*
 .text._ZN5alloc4sync16Arc$LT$T$C$A*d9cbf8a801*
 .text._ZN5alloc4sync16Arc$LT$T$C$A*efbb4438c8*
-.text._ZN5alloc4sync17Weak$LT$T$C$*637ee26f20*
 .text._ZN5alloc5slice29_$LT$impl$u*161fa48cfe*
 .text._ZN5alloc7raw_vec19RawVec$LT*141f2bc12e*
 .text._ZN5alloc7raw_vec19RawVec$LT*2ddf629bd6*
@@ -432,7 +423,6 @@ SECTIONS {
 .text._ZN5tokio7runtime4task3raw4p*9501a429e5*
 .text._ZN5tokio7runtime4task3raw4p*ed0fef3415*
 .text._ZN5tokio7runtime4task3raw7d*870a4c573d*
-.text._ZN5tokio7runtime4task3raw7d*d3124461e8*
 .text._ZN5tokio7runtime4task3raw7d*f7876196f6*
 .text._ZN5tokio7runtime4task4core1*05206d7235*
 .text._ZN5tokio7runtime4task4core1*19cda20cf5*
@@ -507,7 +497,6 @@ SECTIONS {
 .text._ZN82_$LT$tokio..sync..mpsc.*d9d3ca36ea*
 .text._ZN83_$LT$ferrolet_cri..api.*8ef41bdc3f*
 .text._ZN83_$LT$ferrolet_cri..api.*95bb1e3fa6*
-.text._ZN83_$LT$ferrolet_node..sha*24194e1145*
 .text._ZN84_$LT$h2..client..Connec*7dc7b8a95f*
 .text._ZN84_$LT$hyper..client..con*a300474c47*
 .text._ZN84_$LT$tonic..transport..*59417ecde7*
@@ -520,7 +509,6 @@ SECTIONS {
 .text._ZN88_$LT$ferrolet_cri..api.*3fa2bbd13d*
 .text._ZN88_$LT$ferrolet_cri..api.*9f86e6b0a1*
 .text._ZN88_$LT$hyper..client..dis*153e6762f9*
-.text._ZN88_$LT$jiff..error..Error*a2d1d4b469*
 .text._ZN89_$LT$ferrolet_cri..api.*89bdde9a57*
 .text._ZN89_$LT$tonic..codec..deco*536d8d5ac5*
 .text._ZN90_$LT$prost..encoding..w*2b44f7d9f1*
@@ -627,6 +615,7 @@ SECTIONS {
 .text._RNvMs0_NtNtNtCsjrHSEGnQ3l9_3std4sync4mpmc5wakerNtB5_9SyncWaker10disconnect*
 .text._RNvMs0_NtNtNtNtCsjrHSEGnQ3l9_3std3sys4sync4once5futexNtB5_4Once4call*
 .text._RNvMs0_NtNtNtNtCsjrHSEGnQ3l9_3std3sys7process4unix6commonNtB5_5Stdio14to_child_stdio*
+.text._RNvMs10_NtNtNtCslNYArtu3iFV_5alloc11collections5btree4nodeINtB6_16BalancingContextjNtNtNtNtNtNtCsjrHSEGnQ3l9_3std3sys3pal4unix14stack_overflow11thread_info10ThreadInfoE15bulk_steal_leftB1v_*
 .text._RNvMs16_NtCsjrHSEGnQ3l9_3std4pathNtB6_4Path10__ends_with*
 .text._RNvMs16_NtCsjrHSEGnQ3l9_3std4pathNtB6_4Path10is_symlink*
 .text._RNvMs16_NtCsjrHSEGnQ3l9_3std4pathNtB6_4Path11to_path_buf*
@@ -942,6 +931,7 @@ SECTIONS {
 .text._ZN104_$LT$rustls..crypto..r*8cf0c9d269*
 .text._ZN104_$LT$tokio_rustls..com*cbf80db102*
 .text._ZN104_$LT$tracing_subscribe*b7e7c8d6c2*
+.text._ZN105_$LT$ferrolet_server..*79d649e06d*
 .text._ZN105_$LT$k8s_openapi..v1_3*f83f2b6b7f*
 .text._ZN105_$LT$regex_automata..m*00810014c6*
 .text._ZN105_$LT$rustls..crypto..r*65b42d8af7*
@@ -986,6 +976,9 @@ SECTIONS {
 .text._ZN106_$LT$core..iter..adapt*e59c447942*
 .text._ZN106_$LT$core..ops..range.*22f6cc9d11*
 .text._ZN106_$LT$k8s_openapi..v1_3*1088aaa986*
+.text._ZN107_$LT$ferrolet_server..*26dc1691eb*
+.text._ZN107_$LT$ferrolet_server..*7b557c1929*
+.text._ZN107_$LT$ferrolet_server..*ac14fcc6b1*
 .text._ZN107_$LT$rustls..msgs..def*cc36a4e686*
 .text._ZN107_$LT$std..collections.*9d8a5d2236*
 .text._ZN108_$LT$alloc..collection*0172fcf3cb*
@@ -2086,8 +2079,6 @@ SECTIONS {
 .text._ZN16parking_lot_core11parki*863e8636d9*
 .text._ZN16parking_lot_core11parki*dc00fea0d0*
 .text._ZN16parking_lot_core13threa*0b8f68fff6*
-.text._ZN16parking_lot_core8spinwa*3aedf83225*
-.text._ZN16parking_lot_core8spinwa*70b252ebac*
 .text._ZN16parking_lot_core9word_l*254962c3df*
 .text._ZN16parking_lot_core9word_l*3278524b5d*
 .text._ZN16percent_encoding127_$LT*364e675a48*
@@ -2281,7 +2272,6 @@ SECTIONS {
 .text._ZN2h25proto7streams12flow_c*000ea3c399*
 .text._ZN2h25proto7streams12flow_c*1dcfad068e*
 .text._ZN2h25proto7streams4recv4Re*03c68d87c6*
-.text._ZN2h25proto7streams4recv4Re*14c33a2016*
 .text._ZN2h25proto7streams4recv4Re*155e253e43*
 .text._ZN2h25proto7streams4recv4Re*336eb5d34e*
 .text._ZN2h25proto7streams4recv4Re*6426db0e4f*
@@ -2291,7 +2281,6 @@ SECTIONS {
 .text._ZN2h25proto7streams4recv4Re*b63ac1e176*
 .text._ZN2h25proto7streams4recv4Re*e5dd9bdc1b*
 .text._ZN2h25proto7streams4send4Se*149f3524c4*
-.text._ZN2h25proto7streams4send4Se*3c4c1ac483*
 .text._ZN2h25proto7streams4send4Se*4f86245049*
 .text._ZN2h25proto7streams4send4Se*681f7b37d9*
 .text._ZN2h25proto7streams4send4Se*69b890de68*
@@ -2335,10 +2324,8 @@ SECTIONS {
 .text._ZN2h25proto7streams6stream6*85e17bf4a1*
 .text._ZN2h25proto7streams6stream6*98cf302afc*
 .text._ZN2h25proto7streams6stream6*995f74288c*
-.text._ZN2h25proto7streams6stream6*b13ff0047f*
 .text._ZN2h25proto7streams6stream6*ce2f89b171*
 .text._ZN2h25proto7streams6stream6*d6a5e41b86*
-.text._ZN2h25proto7streams6stream6*e5bb3a127d*
 .text._ZN2h25proto7streams7streams*1af962bc8e*
 .text._ZN2h25proto7streams7streams*1f9185bd62*
 .text._ZN2h25proto7streams7streams*2cf77d9632*
@@ -3239,6 +3226,7 @@ SECTIONS {
 .text._ZN4core3ptr189drop_in_place*759172ef37*
 .text._ZN4core3ptr190drop_in_place*0993371b9e*
 .text._ZN4core3ptr190drop_in_place*5f6f253cd1*
+.text._ZN4core3ptr191drop_in_place*355fb1c252*
 .text._ZN4core3ptr191drop_in_place*a5c933808e*
 .text._ZN4core3ptr193drop_in_place*13d1d94071*
 .text._ZN4core3ptr193drop_in_place*346dad6b4e*
@@ -5109,6 +5097,7 @@ SECTIONS {
 .text._ZN5alloc11collections5btree*939efe63de*
 .text._ZN5alloc11collections5btree*94a1b47b13*
 .text._ZN5alloc11collections5btree*9a20309267*
+.text._ZN5alloc11collections5btree*9b5aa7bc9e*
 .text._ZN5alloc11collections5btree*9d66e43c76*
 .text._ZN5alloc11collections5btree*9ec8cd67f9*
 .text._ZN5alloc11collections5btree*9f7114e400*
@@ -5119,6 +5108,7 @@ SECTIONS {
 .text._ZN5alloc11collections5btree*a7065016dc*
 .text._ZN5alloc11collections5btree*a710a7092b*
 .text._ZN5alloc11collections5btree*a7e0e41392*
+.text._ZN5alloc11collections5btree*ac79085516*
 .text._ZN5alloc11collections5btree*b0210d23e9*
 .text._ZN5alloc11collections5btree*b06eadb218*
 .text._ZN5alloc11collections5btree*b287471a99*
@@ -5336,6 +5326,7 @@ SECTIONS {
 .text._ZN5alloc4sync16Arc$LT$T$C$A*f30f3843b8*
 .text._ZN5alloc4sync16Arc$LT$T$C$A*f5d60bd6b6*
 .text._ZN5alloc4sync17Weak$LT$T$C$*0de4e9b09e*
+.text._ZN5alloc4sync17Weak$LT$T$C$*637ee26f20*
 .text._ZN5alloc4sync22Arc$LT$$u5b$*81bd1e6e21*
 .text._ZN5alloc4sync22Arc$LT$$u5b$*dd07c5a7aa*
 .text._ZN5alloc5boxed16Box$LT$T$C$*02cfcace7d*
@@ -5535,7 +5526,6 @@ SECTIONS {
 .text._ZN5hyper4body8incoming8Inco*b70b817698*
 .text._ZN5hyper5error5Error3new*1bb9dfac8d*
 .text._ZN5hyper5error5Error4with*054f5f6508*
-.text._ZN5hyper5error5Error4with*e15411c2a3*
 .text._ZN5hyper5error5Error6new_io*0d401bece4*
 .text._ZN5hyper5proto2h12io12ReadS*86d6da2cfd*
 .text._ZN5hyper5proto2h12io17Write*5cb4efae1b*
@@ -5591,7 +5581,6 @@ SECTIONS {
 .text._ZN5hyper5proto2h26client11n*93a8deb3c8*
 .text._ZN5hyper5proto2h26client27C*d4ab1a536b*
 .text._ZN5hyper5proto43MessageHead*44e314c710*
-.text._ZN5hyper6client8dispatch13d*b2c4a395d4*
 .text._ZN5hyper6client8dispatch21C*0108432f65*
 .text._ZN5hyper6client8dispatch21C*37aabee8b5*
 .text._ZN5hyper6client8dispatch21C*c735e19849*
@@ -5978,6 +5967,7 @@ SECTIONS {
 .text._ZN5tokio7runtime4task3raw7d*bd549c861a*
 .text._ZN5tokio7runtime4task3raw7d*c1628d8727*
 .text._ZN5tokio7runtime4task3raw7d*c38b23dce6*
+.text._ZN5tokio7runtime4task3raw7d*d3124461e8*
 .text._ZN5tokio7runtime4task3raw7d*d56b53619a*
 .text._ZN5tokio7runtime4task3raw7d*db54093487*
 .text._ZN5tokio7runtime4task3raw7d*dc483a9bfd*
@@ -7030,6 +7020,7 @@ SECTIONS {
 .text._ZN83_$LT$bytes..buf..chain.*4142748c3f*
 .text._ZN83_$LT$bytes..buf..chain.*fa49cc07f3*
 .text._ZN83_$LT$bytes..buf..chain.*fbac2d98cd*
+.text._ZN83_$LT$ferrolet_node..sha*24194e1145*
 .text._ZN83_$LT$futures_channel..o*40c9baf4e7*
 .text._ZN83_$LT$h2..proto..streams*8e610bbd62*
 .text._ZN83_$LT$http..header..valu*f9f47fedc3*
@@ -7438,7 +7429,6 @@ SECTIONS {
 .text._ZN94_$LT$tokio..runtime..ta*fc00ad1f5a*
 .text._ZN94_$LT$tokio..sync..mpsc.*1b2d4f36f4*
 .text._ZN94_$LT$tokio_rustls..clie*261921f72d*
-.text._ZN94_$LT$tokio_rustls..serv*847b2daabc*
 .text._ZN94_$LT$tokio_util..sync..*542a98c42c*
 .text._ZN94_$LT$tracing_subscriber*70436d8a72*
 .text._ZN94_$LT$tracing_subscriber*eee55bcf69*
@@ -7489,9 +7479,7 @@ SECTIONS {
 .text._ZN96_$LT$tokio_rustls..clie*292e5de1b3*
 .text._ZN96_$LT$tokio_rustls..clie*8d94025b80*
 .text._ZN96_$LT$tokio_rustls..clie*f4dc85bb7e*
-.text._ZN96_$LT$tokio_rustls..serv*72670ca254*
 .text._ZN96_$LT$tokio_rustls..serv*bffe8417a1*
-.text._ZN96_$LT$tokio_rustls..serv*d1767f6fea*
 .text._ZN96_$LT$webpki..verify_cer*2640317e37*
 .text._ZN97_$LT$core..str..pattern*d08bd8a42a*
 .text._ZN97_$LT$ferrolet_server..t*08c0dde392*
@@ -8081,7 +8069,10 @@ SECTIONS {
 .text._ZN244_$LT$$LT$$LT$k8s_opena*c4e90fc6bf*
 .text._ZN251_$LT$$LT$serde_core..d*925d406abc*
 .text._ZN255_$LT$$LT$$LT$k8s_opena*075f789f07*
-.text._ZN2h25proto7streams4recv4Re*a43d971d89*
+.text._ZN2h25proto7streams4recv4Re*14c33a2016*
+.text._ZN2h25proto7streams4send4Se*3c4c1ac483*
+.text._ZN2h25proto7streams6stream6*b13ff0047f*
+.text._ZN2h25proto7streams6stream6*e5bb3a127d*
 .text._ZN3std2fs10create_dir*5ec9ad526f*
 .text._ZN3std2fs11OpenOptions4open*dd51e14221*
 .text._ZN3std2fs11remove_file*0d93a68ba9*
@@ -8147,7 +8138,6 @@ SECTIONS {
 .text._ZN4core3ptr128drop_in_place*9e5b46a099*
 .text._ZN4core3ptr129drop_in_place*04e3804936*
 .text._ZN4core3ptr129drop_in_place*4a5e8d0c04*
-.text._ZN4core3ptr130drop_in_place*ec0d1bd2ca*
 .text._ZN4core3ptr132drop_in_place*04d88cb320*
 .text._ZN4core3ptr132drop_in_place*1ef9ac2e6b*
 .text._ZN4core3ptr132drop_in_place*377538fa73*
@@ -8181,7 +8171,6 @@ SECTIONS {
 .text._ZN4core3ptr144drop_in_place*b71070184d*
 .text._ZN4core3ptr145drop_in_place*7e555dab27*
 .text._ZN4core3ptr148drop_in_place*d4d0371d19*
-.text._ZN4core3ptr149drop_in_place*71b2424443*
 .text._ZN4core3ptr156drop_in_place*9ad8370b81*
 .text._ZN4core3ptr156drop_in_place*e801fdda6a*
 .text._ZN4core3ptr158drop_in_place*7c5210840e*
@@ -8256,7 +8245,6 @@ SECTIONS {
 .text._ZN4core3ptr236drop_in_place*691ffe5c9b*
 .text._ZN4core3ptr237drop_in_place*bf28111c7c*
 .text._ZN4core3ptr237drop_in_place*f64772d2dc*
-.text._ZN4core3ptr243drop_in_place*67ad54ce33*
 .text._ZN4core3ptr245drop_in_place*32f631ecee*
 .text._ZN4core3ptr246drop_in_place*864a921a80*
 .text._ZN4core3ptr247drop_in_place*ca785dbe14*
@@ -8323,7 +8311,6 @@ SECTIONS {
 .text._ZN4core3ptr352drop_in_place*d0229e9d57*
 .text._ZN4core3ptr354drop_in_place*7fa59cd417*
 .text._ZN4core3ptr379drop_in_place*b670dedaa2*
-.text._ZN4core3ptr40drop_in_place$*ecbb20d22b*
 .text._ZN4core3ptr41drop_in_place$*bb207dc9df*
 .text._ZN4core3ptr42drop_in_place$*62d8fa4b64*
 .text._ZN4core3ptr42drop_in_place$*beb24355f1*
@@ -8340,7 +8327,6 @@ SECTIONS {
 .text._ZN4core3ptr46drop_in_place$*2f76170894*
 .text._ZN4core3ptr47drop_in_place$*272d4628a8*
 .text._ZN4core3ptr47drop_in_place$*30267860e7*
-.text._ZN4core3ptr47drop_in_place$*776f2cbd9b*
 .text._ZN4core3ptr486drop_in_place*5bd70bd527*
 .text._ZN4core3ptr48drop_in_place$*6ae3439a27*
 .text._ZN4core3ptr498drop_in_place*fadcbba523*
@@ -8354,13 +8340,13 @@ SECTIONS {
 .text._ZN4core3ptr51drop_in_place$*53e2bf7623*
 .text._ZN4core3ptr51drop_in_place$*8bb4114dc8*
 .text._ZN4core3ptr51drop_in_place$*c78513d082*
-.text._ZN4core3ptr52drop_in_place$*862e8f1c4a*
 .text._ZN4core3ptr533drop_in_place*a085dc65dd*
 .text._ZN4core3ptr54drop_in_place$*5465cc2e27*
 .text._ZN4core3ptr54drop_in_place$*854e043a19*
 .text._ZN4core3ptr54drop_in_place$*99cbd1e415*
 .text._ZN4core3ptr55drop_in_place$*1c7805a072*
 .text._ZN4core3ptr55drop_in_place$*646453daf6*
+.text._ZN4core3ptr55drop_in_place$*86ad10a41f*
 .text._ZN4core3ptr55drop_in_place$*8a4af73a48*
 .text._ZN4core3ptr55drop_in_place$*fe004822c9*
 .text._ZN4core3ptr569drop_in_place*58ec24a1cf*
@@ -8489,6 +8475,7 @@ SECTIONS {
 .text._ZN4core5slice20copy_from_sl*0ea7d2c609*
 .text._ZN4core5slice4sort6shared9s*065abaddd6*
 .text._ZN4core5slice4sort6shared9s*70a8c0f2cd*
+.text._ZN4core5slice4sort6shared9s*bbf3201581*
 .text._ZN4core5slice4sort6shared9s*d01fd9cfde*
 .text._ZN4core6option15Option$LT$T*5fda039f7e*
 .text._ZN4core6option15Option$LT$T*746b7846bd*
@@ -8542,10 +8529,8 @@ SECTIONS {
 .text._ZN5alloc11collections5btree*867fa1ebde*
 .text._ZN5alloc11collections5btree*915c7bd263*
 .text._ZN5alloc11collections5btree*98874a9882*
-.text._ZN5alloc11collections5btree*9b5aa7bc9e*
 .text._ZN5alloc11collections5btree*a312b5fa59*
 .text._ZN5alloc11collections5btree*a32e45e053*
-.text._ZN5alloc11collections5btree*ac79085516*
 .text._ZN5alloc11collections5btree*b0595ae843*
 .text._ZN5alloc11collections5btree*b9eaa3979d*
 .text._ZN5alloc11collections5btree*c850a25a82*
@@ -8692,6 +8677,7 @@ SECTIONS {
 .text._ZN5tokio7runtime4task3raw7d*1f38d142b0*
 .text._ZN5tokio7runtime4task3raw7d*1f4ad44c56*
 .text._ZN5tokio7runtime4task3raw7d*24830d8cd2*
+.text._ZN5tokio7runtime4task3raw7d*365664878f*
 .text._ZN5tokio7runtime4task3raw7d*5cafa3456e*
 .text._ZN5tokio7runtime4task3raw7d*6397179d3a*
 .text._ZN5tokio7runtime4task3raw7d*76a2ece480*
@@ -8832,7 +8818,6 @@ SECTIONS {
 .text._ZN5tokio7runtime4task7harne*d0eabaf2b7*
 .text._ZN5tokio7runtime4task7harne*d45c055de5*
 .text._ZN5tokio7runtime4task7harne*d574bae23f*
-.text._ZN5tokio7runtime4task7harne*dd80bd4aff*
 .text._ZN5tokio7runtime4task7harne*e31d3d5f37*
 .text._ZN5tokio7runtime4task7harne*e71b95e947*
 .text._ZN5tokio7runtime4task7harne*f3b2876c9e*
@@ -9361,6 +9346,7 @@ SECTIONS {
 .text._ZN104_$LT$rustls..crypto..ring..tls12..GcmAlgorithm$u20$as$u20$rustls..crypto..*
 .text._ZN104_$LT$tokio_rustls..common..handshake..MidHandshake$LT$IS$GT$$u20$as$u20$co*
 .text._ZN104_$LT$tracing_subscriber..registry..sharded..Registry$u20$as$u20$tracing_co*
+.text._ZN105_$LT$ferrolet_server..last_chunk..LastChunkApart$LT$T$GT$$u20$as$u20$tokio*
 .text._ZN105_$LT$k8s_openapi..v1_34..api..core..v1..node_status..NodeStatus$u20$as$u20*
 .text._ZN105_$LT$regex_automata..meta..strategy..Pre$LT$P$GT$$u20$as$u20$regex_automat*
 .text._ZN105_$LT$rustls..crypto..ring..tls13..Aes128GcmAead$u20$as$u20$rustls..crypto.*
@@ -9372,6 +9358,7 @@ SECTIONS {
 .text._ZN106_$LT$hyper..proto..h2..client..H2ClientFuture$LT$B$C$T$C$E$GT$$u20$as$u20$*
 .text._ZN106_$LT$k8s_openapi..v1_34..api..core..v1..node_system_info..NodeSystemInfo$u*
 .text._ZN106_$LT$rustix..net..send_recv..msg..messages..Messages$u20$as$u20$core..iter*
+.text._ZN107_$LT$ferrolet_server..last_chunk..LastChunkApart$LT$T$GT$$u20$as$u20$tokio*
 .text._ZN107_$LT$rustls..msgs..deframer..handshake..HandshakeIter$u20$as$u20$core..ite*
 .text._ZN107_$LT$std..collections..hash..map..Values$LT$K$C$V$GT$$u20$as$u20$core..ite*
 .text._ZN108_$LT$alloc..collections..btree..map..Iter$LT$K$C$V$GT$$u20$as$u20$core..it*
@@ -10539,7 +10526,6 @@ SECTIONS {
 .text._ZN2h25proto7streams10prioritize10Prioritize9pop_frame17h*
 .text._ZN2h25proto7streams12flow_control11FlowControl10inc_window17h*
 .text._ZN2h25proto7streams12flow_control11FlowControl9send_data17h*
-.text._ZN2h25proto7streams4recv4Recv11ignore_data17h*
 .text._ZN2h25proto7streams4recv4Recv12recv_headers17h*
 .text._ZN2h25proto7streams4recv4Recv13recv_trailers17h*
 .text._ZN2h25proto7streams4recv4Recv16release_capacity17h*
@@ -10584,7 +10570,6 @@ SECTIONS {
 .text._ZN2h25proto7streams6counts6Counts16transition_after17h*
 .text._ZN2h25proto7streams6counts6Counts17record_data_frame17h*
 .text._ZN2h25proto7streams6counts6Counts20inc_num_send_streams17h*
-.text._ZN2h25proto7streams6counts6Counts21dec_num_reset_streams17h*
 .text._ZN2h25proto7streams6stream6Stream11notify_push17h*
 .text._ZN2h25proto7streams6stream6Stream11notify_recv17h*
 .text._ZN2h25proto7streams6stream6Stream11notify_send17h*
@@ -11032,7 +11017,6 @@ SECTIONS {
 .text._ZN4core3ptr130drop_in_place$LT$alloc..raw_vec..RawVec$LT$$RF$$LP$ferrolet..doct*
 .text._ZN4core3ptr130drop_in_place$LT$core..option..Option$LT$alloc..sync..Arc$LT$toki*
 .text._ZN4core3ptr130drop_in_place$LT$core..option..Option$LT$core..option..Option$LT$*
-.text._ZN4core3ptr130drop_in_place$LT$core..option..Option$LT$h2..share..SendStream$LT*
 .text._ZN4core3ptr130drop_in_place$LT$core..option..Option$LT$k8s_openapi..v1_34..api.*
 .text._ZN4core3ptr130drop_in_place$LT$tokio..runtime..task..core..Stage$LT$ferrolet_cr*
 .text._ZN4core3ptr130drop_in_place$LT$tokio..runtime..task..core..Stage$LT$ferrolet_no*
@@ -11061,7 +11045,6 @@ SECTIONS {
 .text._ZN4core3ptr133drop_in_place$LT$tokio..time..timeout..Timeout$LT$ferrolet_superv*
 .text._ZN4core3ptr134drop_in_place$LT$core..array..iter..IntoIter$LT$$LP$alloc..string*
 .text._ZN4core3ptr134drop_in_place$LT$core..option..Option$LT$alloc..vec..Vec$LT$k8s_o*
-.text._ZN4core3ptr134drop_in_place$LT$core..result..Result$LT$http..response..Response*
 .text._ZN4core3ptr134drop_in_place$LT$ferrolet_cri..client..Client..await_engine$LT$fe*
 .text._ZN4core3ptr134drop_in_place$LT$ferrolet_cri..sandboxes..$LT$impl$u20$ferrolet_c*
 .text._ZN4core3ptr134drop_in_place$LT$tokio..sync..watch..Receiver$LT$core..option..Op*
@@ -11170,7 +11153,6 @@ SECTIONS {
 .text._ZN4core3ptr149drop_in_place$LT$core..result..Result$LT$tokio..sync..watch..Ref$*
 .text._ZN4core3ptr149drop_in_place$LT$ferrolet_api..objects..Tracked$LT$k8s_openapi..v*
 .text._ZN4core3ptr149drop_in_place$LT$futures_util..future..option..OptionFuture$LT$fe*
-.text._ZN4core3ptr149drop_in_place$LT$hyper..client..dispatch..TrySendError$LT$http..r*
 .text._ZN4core3ptr150drop_in_place$LT$alloc..raw_vec..RawVec$LT$$LP$$LP$alloc..string.*
 .text._ZN4core3ptr150drop_in_place$LT$core..option..Option$LT$$LP$core..option..Option*
 .text._ZN4core3ptr150drop_in_place$LT$core..option..Option$LT$core..result..Result$LT$*
@@ -11327,6 +11309,7 @@ SECTIONS {
 .text._ZN4core3ptr189drop_in_place$LT$futures_util..future..maybe_done..MaybeDone$LT$f*
 .text._ZN4core3ptr190drop_in_place$LT$lock_api..mutex..Mutex$LT$parking_lot..raw_mutex*
 .text._ZN4core3ptr190drop_in_place$LT$tokio..runtime..task..core..Cell$LT$ferrolet_nod*
+.text._ZN4core3ptr191drop_in_place$LT$ferrolet_server..last_chunk..LastChunkApart$LT$t*
 .text._ZN4core3ptr191drop_in_place$LT$futures_util..future..maybe_done..MaybeDone$LT$f*
 .text._ZN4core3ptr191drop_in_place$LT$hyper..proto..h2..client..ClientTask$LT$tonic..b*
 .text._ZN4core3ptr192drop_in_place$LT$core..pin..Pin$LT$alloc..boxed..Box$LT$ferrolet_*
@@ -11473,7 +11456,6 @@ SECTIONS {
 .text._ZN4core3ptr240drop_in_place$LT$core..task..poll..Poll$LT$core..result..Result$L*
 .text._ZN4core3ptr241drop_in_place$LT$core..option..Option$LT$tokio..sync..mpsc..block*
 .text._ZN4core3ptr242drop_in_place$LT$core..task..poll..Poll$LT$core..result..Result$L*
-.text._ZN4core3ptr243drop_in_place$LT$core..result..Result$LT$http..response..Response*
 .text._ZN4core3ptr245drop_in_place$LT$core..task..poll..Poll$LT$core..result..Result$L*
 .text._ZN4core3ptr246drop_in_place$LT$core..pin..Pin$LT$alloc..boxed..Box$LT$$u5b$futu*
 .text._ZN4core3ptr247drop_in_place$LT$ferrolet_storage..files..blocking$LT$core..resul*
@@ -11690,7 +11672,6 @@ SECTIONS {
 .text._ZN4core3ptr396drop_in_place$LT$tokio..runtime..task..core..Cell$LT$hyper..proto*
 .text._ZN4core3ptr397drop_in_place$LT$core..iter..adapters..map..Map$LT$core..iter..ad*
 .text._ZN4core3ptr399drop_in_place$LT$$LT$tonic..transport..channel..service..connecti*
-.text._ZN4core3ptr39drop_in_place$LT$jiff..error..Error$GT$17h*
 .text._ZN4core3ptr39drop_in_place$LT$rustls..quic..Quic$GT$17h*
 .text._ZN4core3ptr408drop_in_place$LT$ferrolet_storage..files..blocking$LT$core..resul*
 .text._ZN4core3ptr409drop_in_place$LT$core..iter..adapters..chain..Chain$LT$core..iter*
@@ -11736,7 +11717,6 @@ SECTIONS {
 .text._ZN4core3ptr44drop_in_place$LT$ferrolet_probe..Outcome$GT$17h*
 .text._ZN4core3ptr44drop_in_place$LT$h2..hpack..table..Index$GT$17h*
 .text._ZN4core3ptr44drop_in_place$LT$h2..proto..error..Error$GT$17h*
-.text._ZN4core3ptr44drop_in_place$LT$jiff..error..ErrorInner$GT$17h*
 .text._ZN4core3ptr44drop_in_place$LT$tokio..process..Command$GT$17h*
 .text._ZN4core3ptr450drop_in_place$LT$tokio_util..sync..cancellation_token..RunUntilCa*
 .text._ZN4core3ptr454drop_in_place$LT$alloc..sync..Arc$LT$tokio..sync..oneshot..Inner$*
@@ -11878,7 +11858,6 @@ SECTIONS {
 .text._ZN4core3ptr52drop_in_place$LT$ferrolet_rules..status..PodView$GT$17h*
 .text._ZN4core3ptr52drop_in_place$LT$ferrolet_stats..roster..Tracked$GT$17h*
 .text._ZN4core3ptr52drop_in_place$LT$ferrolet_stats..volumes..Volume$GT$17h*
-.text._ZN4core3ptr52drop_in_place$LT$h2..frame..headers..HeaderBlock$GT$17h*
 .text._ZN4core3ptr52drop_in_place$LT$hyper..body..incoming..Incoming$GT$17h*
 .text._ZN4core3ptr52drop_in_place$LT$hyper..proto..h1..conn..Reading$GT$17h*
 .text._ZN4core3ptr52drop_in_place$LT$hyper..proto..h1..conn..Writing$GT$17h*
@@ -12007,6 +11986,7 @@ SECTIONS {
 .text._ZN4core3ptr60drop_in_place$LT$serde_saphyr..anchor_store..AnchorStore$GT$17h*
 .text._ZN4core3ptr60drop_in_place$LT$x509_parser..x509..SubjectPublicKeyInfo$GT$17h*
 .text._ZN4core3ptr61drop_in_place$LT$$u5b$ferrolet_api..pods..WatchedPod$u5d$$GT$17h*
+.text._ZN4core3ptr61drop_in_place$LT$ferrolet_api..watch..protocol..OpenWatch$GT$17h*
 .text._ZN4core3ptr61drop_in_place$LT$ferrolet_backend..storage..VolumeContent$GT$17h*
 .text._ZN4core3ptr61drop_in_place$LT$ferrolet_resolve..references..References$GT$17h*
 .text._ZN4core3ptr61drop_in_place$LT$ferrolet_stats..survey..ContainerReading$GT$17h*
@@ -12079,7 +12059,6 @@ SECTIONS {
 .text._ZN4core3ptr67drop_in_place$LT$alloc..sync..Arc$LT$ferrolet_builtin..Core$GT$$GT*
 .text._ZN4core3ptr67drop_in_place$LT$alloc..vec..Vec$LT$ferrolet_oci..cdi..Bind$GT$$GT*
 .text._ZN4core3ptr67drop_in_place$LT$alloc..vec..Vec$LT$ferrolet_oci..cdi..Node$GT$$GT*
-.text._ZN4core3ptr67drop_in_place$LT$core..option..Option$LT$jiff..error..Error$GT$$GT*
 .text._ZN4core3ptr67drop_in_place$LT$rustls..msgs..handshake..ClientExtensionsInput$GT*
 .text._ZN4core3ptr67drop_in_place$LT$std..thread..lifecycle..Packet$LT$$LP$$RP$$GT$$GT*
 .text._ZN4core3ptr67drop_in_place$LT$tokio..runtime..io..registration..Registration$GT*
@@ -12508,7 +12487,6 @@ SECTIONS {
 .text._ZN4core3ptr90drop_in_place$LT$core..option..Option$LT$rustls..msgs..handshake..*
 .text._ZN4core3ptr90drop_in_place$LT$core..option..Option$LT$rustls..msgs..persist..Se*
 .text._ZN4core3ptr90drop_in_place$LT$core..result..Result$LT$$LP$$RP$$C$ferrolet_backe*
-.text._ZN4core3ptr90drop_in_place$LT$core..result..Result$LT$core..time..Duration$C$ji*
 .text._ZN4core3ptr90drop_in_place$LT$core..result..Result$LT$std..fs..Metadata$C$std..*
 .text._ZN4core3ptr90drop_in_place$LT$ferrolet_allocation..Allocation..prepare..$u7b$$u*
 .text._ZN4core3ptr90drop_in_place$LT$ferrolet_allocation..Allocation..release..$u7b$$u*
@@ -12869,7 +12847,6 @@ SECTIONS {
 .text._ZN4jiff4util5parse6slicer28_$u7b$$u7b$closure$u7d$$u7d$17h*
 .text._ZN4jiff5civil4date4Date3new17h*
 .text._ZN4jiff5civil4time4Time3new17h*
-.text._ZN4jiff5error5Error14special_bounds17h*
 .text._ZN4jiff8duration8Duration11checked_neg17h*
 .text._ZN4jiff8duration8Duration9to_signed17h*
 .text._ZN4jiff9timestamp19TimestampArithmetic11checked_add17h*
@@ -13207,7 +13184,6 @@ SECTIONS {
 .text._ZN5hyper6client4conn5http217Builder$LT$Ex$GT$3new17h*
 .text._ZN5hyper6client4conn5http217Builder$LT$Ex$GT$5timer17h*
 .text._ZN5hyper6client4conn5http217Builder$LT$Ex$GT$9handshake17h*
-.text._ZN5hyper6client8dispatch13dispatch_gone17h*
 .text._ZN5hyper6client8dispatch21Callback$LT$T$C$U$GT$11is_canceled17h*
 .text._ZN5hyper6client8dispatch21Callback$LT$T$C$U$GT$13poll_canceled17h*
 .text._ZN5hyper6client8dispatch21Callback$LT$T$C$U$GT$4send17h*
@@ -14041,7 +14017,6 @@ SECTIONS {
 .text._ZN88_$LT$h2..proto..streams..streams..Streams$LT$B$C$P$GT$$u20$as$u20$core..clo*
 .text._ZN88_$LT$hyper..client..dispatch..Callback$LT$T$C$U$GT$$u20$as$u20$core..ops..d*
 .text._ZN88_$LT$hyper..client..dispatch..Envelope$LT$T$C$U$GT$$u20$as$u20$core..ops..d*
-.text._ZN88_$LT$jiff..error..Error$u20$as$u20$core..convert..From$LT$jiff..error..Erro*
 .text._ZN88_$LT$rustls..msgs..handshake..ClientExtensions$u20$as$u20$rustls..msgs..cod*
 .text._ZN88_$LT$rustls..msgs..handshake..ServerExtensions$u20$as$u20$rustls..msgs..cod*
 .text._ZN88_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Ser*
@@ -14144,7 +14119,6 @@ SECTIONS {
 .text._ZN94_$LT$tokio..runtime..task..harness..wake_join..UnsetWaker$u20$as$u20$core..*
 .text._ZN94_$LT$tokio..sync..mpsc..unbounded..Semaphore$u20$as$u20$tokio..sync..mpsc..*
 .text._ZN94_$LT$tokio_rustls..client..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_*
-.text._ZN94_$LT$tokio_rustls..server..TlsStream$LT$IO$GT$$u20$as$u20$tokio..io..async_*
 .text._ZN94_$LT$tokio_util..sync..cancellation_token..CancellationToken$u20$as$u20$cor*
 .text._ZN94_$LT$tracing_subscriber..fmt..format..DefaultVisitor$u20$as$u20$tracing_cor*
 .text._ZN95_$LT$http..header..map..IntoIter$LT$T$GT$$u20$as$u20$core..iter..traits..it*
