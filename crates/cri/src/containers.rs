@@ -69,6 +69,12 @@ impl CriRuntime {
                     }
                     pause_since(begun).await;
                 }
+                // containerd never lets go of such a run, so waiting for its removal would hold the pod for ever.
+                Err(Error::Failed { message, .. }) if message.contains("cannot delete running task") => {
+                    tracing::warn!(id, message, "a start that the runtime gave up counts as a failed run");
+                    self.observer.stopping(id);
+                    return Ok(());
+                }
                 outcome => return outcome,
             }
         }

@@ -31,7 +31,7 @@ pub async fn sandbox_facts(client: &Client, id: &str) -> Result<SandboxFacts, Ca
     Ok(SandboxFacts { id: id.into(), attempt: status.metadata.unwrap_or_default().attempt, ready, ips })
 }
 
-/// `stopped` says that this agent asked for the container's end, which explains a kill.
+/// `stopped` says that this agent asked for the container's end, which explains a kill, or has given it up.
 pub async fn container_facts(
     client: &Client,
     listed: &api::Container,
@@ -51,7 +51,7 @@ pub async fn container_facts(
     let state = match status.state() {
         api::ContainerState::ContainerCreated => ContainerState::Created,
         api::ContainerState::ContainerRunning => ContainerState::Running { started: time(status.started_at) },
-        api::ContainerState::ContainerExited if status.was_abandoned() => ContainerState::Created,
+        api::ContainerState::ContainerExited if status.was_abandoned() && !stopped => ContainerState::Created,
         api::ContainerState::ContainerExited => ContainerState::Exited(exit(&status).await),
         api::ContainerState::ContainerUnknown => ContainerState::Unknown,
     };

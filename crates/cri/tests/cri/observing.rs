@@ -127,6 +127,18 @@ async fn only_a_start_that_provably_ran_nothing_is_made_again() {
 }
 
 #[tokio::test]
+async fn an_abandoned_start_that_cannot_be_removed_counts_as_a_run() {
+    let (node, reason) = (Node::up(), "StartError".into());
+    let message = "failed to create containerd task: failed to create shim task: context canceled: unknown".into();
+    *node.container.lock() = Some(ContainerStatus { reason, message, ..status(ContainerExited) });
+    node.on(|_: RemoveContainerRequest| Err(tonic::Status::failed_precondition("cannot delete running task id")));
+    assert_eq!(observe(&node).await.state, backend::ContainerState::Created);
+
+    node.runtime.resume(&"id".into()).await.unwrap();
+    assert!(observe(&node).await.ended().is_some());
+}
+
+#[tokio::test]
 async fn leftovers_are_listed_and_forgotten_by_uid() {
     let node = Node::up();
     *node.container.lock() = Some(status(ContainerRunning));
